@@ -1,0 +1,3 @@
+from apt_bench.cli import main
+
+main()

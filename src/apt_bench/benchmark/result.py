@@ -1,0 +1,73 @@
+"""What `eval` stores: one classifier's answers on one set, and the measurements of the set itself."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from apt_bench.benchmark.identity import ModelIdentity, Precision
+from apt_bench.benchmark.manifest import SetInfo
+from apt_bench.benchmark.records import Record, StoredRecord
+
+Probability = Annotated[float, Field(ge=0, le=1)]
+
+
+class Answers(Record):
+    """One entry per row of the set, in its order."""
+
+    predictions: list[NonNegativeInt]
+    confidences: list[Probability]
+    """The probability given to the true class."""
+
+
+class Result(StoredRecord):
+    indent = None
+
+    model: ModelIdentity
+    set: SetInfo
+    precision: Precision
+    versions: dict[str, str]
+    ids: list[str]
+    labels: list[NonNegativeInt]
+    clean: Answers
+    edited: Answers
+
+    @model_validator(mode="after")
+    def _one_entry_per_row(self) -> Self:
+        columns = (self.ids, self.labels, *vars(self.clean).values(), *vars(self.edited).values())
+        if any(len(column) != self.set.n for column in columns):
+            raise ValueError(f"every column must have the set's {self.set.n} rows")
+        return self
+
+    @property
+    def white_box(self) -> bool:
+        """Whether the set was made for these weights."""
+        return self.model.weights == self.set.source_model.weights
+
+
+class SetReport(StoredRecord):
+    """Figures that need no victim. One that is None has its reason in `blank`.
+
+    FID and class retention cover all rows. The rest leave out skipped rows, which hold no edit.
+    """
+
+    set: SetInfo
+    edited: int
+    """Rows that are not skipped."""
+    success_rate: float | None = None
+    """On the source model, as are the next two."""
+    success_after_jpeg: float | None = None
+    success_after_blur: float | None = None
+    lpips: float | None = None
+    max_distance: float | None = None
+    local_distance: float | None = None
+    """The mean over edits of the worst window's LPIPS."""
+    max_local_distance: float | None = None
+    fid: float | None = None
+    clip_similarity: float | None = None
+    clip_top1: float | None = None
+    clip_top1_clean: float | None = None
+    clip_top5: float | None = None
+    clip_top5_clean: float | None = None
+    blank: dict[str, str] = Field(default_factory=dict)
+    networks: dict[str, str] = Field(default_factory=dict)
+    """The network behind `fid` and behind `clip`."""

@@ -1,0 +1,72 @@
+"""Where sets and results live."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from apt_bench.benchmark.errors import InputError
+from apt_bench.benchmark.files import BUNDLED, slug, text_digest
+from apt_bench.benchmark.identity import ModelIdentity, Precision
+from apt_bench.benchmark.imageset import ImageSet
+from apt_bench.benchmark.manifest import MANIFEST_FILE, SetInfo
+from apt_bench.benchmark.result import Result, SetReport
+
+SAMPLE = BUNDLED / "benchmark" / "sample"
+REPORT_FILE = "set.json"
+
+
+@dataclass(frozen=True)
+class ResultStore:
+    """A folder for each set digest, holding the set's report and a file for each result."""
+
+    folder: Path
+
+    def report_path(self, info: SetInfo) -> Path:
+        return self.folder / info.digest[:16] / REPORT_FILE
+
+    def result_path(self, info: SetInfo, model: ModelIdentity, precision: Precision) -> Path:
+        key = text_digest(model.weights, model.preprocessing.model_dump_json(), precision)
+        return self.report_path(info).with_name(f"{slug(model.name)}-{key[:12]}.json")
+
+    def results(self) -> list[Result]:
+        return [
+            Result.load(path) for path in sorted(self.folder.glob("*/*.json")) if path.name != REPORT_FILE
+        ]
+
+    def reports(self) -> list[SetReport]:
+        return [SetReport.load(path) for path in sorted(self.folder.glob(f"*/{REPORT_FILE}"))]
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @classmethod
+    def at(cls, root: str | Path | None = None) -> Self:
+        return cls(Path(root or os.environ.get("APT_BENCH_WORKSPACE") or "apt-runs").expanduser())
+
+    @property
+    def store(self) -> ResultStore:
+        return ResultStore(self.root / "results")
+
+    @property
+    def cache(self) -> Path:
+        """Holds only what can be computed again."""
+        return self.root / "cache"
+
+    def set_folder(self, name: str) -> Path:
+        return self.root / "sets" / name
+
+    def sets(self) -> list[ImageSet]:
+        """The finished ones."""
+        return [ImageSet.open(path.parent) for path in sorted(self.root.glob(f"sets/*/{MANIFEST_FILE}"))]
+
+    def open_set(self, name: str | Path) -> ImageSet:
+        """A set by its name in the workspace, by its folder, or the bundled `sample`."""
+        bundled = [SAMPLE] if name == SAMPLE.name else []
+        folders = [folder for folder in (self.set_folder(str(name)), Path(name), *bundled) if folder.is_dir()]
+        if folders:
+            return ImageSet.open(min(folders, key=lambda folder: not (folder / MANIFEST_FILE).is_file()))
+        known = ", ".join([*(image_set.folder.name for image_set in self.sets()), SAMPLE.name])
+        raise InputError(f"There is no set or folder called {str(name)!r}. Sets in {self.root}: {known}.")

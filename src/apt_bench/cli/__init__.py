@@ -1,0 +1,49 @@
+"""The command line. Each command imports its work when it runs, so that `--help` is instant."""
+
+import os
+import sys
+from typing import NoReturn
+
+import typer
+
+from apt_bench.benchmark.errors import EnvironmentFailure, InputError
+from apt_bench.cli import bench, download, evaluate, generate, leaderboard, publish, show
+
+app = typer.Typer(
+    help="Measure how image classifiers hold up against edits that keep a photo's class.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("generate")(generate.command)
+app.command("eval")(evaluate.command)
+app.command("leaderboard")(leaderboard.command)
+app.command("show")(show.command)
+app.command("download")(download.command)
+app.command("publish")(publish.command)
+app.command("bench")(bench.command)
+
+
+def main(args: list[str] | None = None) -> None:
+    for library in ("TRANSFORMERS", "DIFFUSERS"):
+        os.environ.setdefault(f"{library}_VERBOSITY", "error")
+    try:
+        app(args, prog_name="apt-bench")
+    except InputError as error:
+        _fail(str(error), 2)
+    except (EnvironmentFailure, OSError) as error:
+        _fail(str(error), 3)
+    except Exception as error:
+        if isinstance(error, MemoryError) or any(
+            s in str(error) for s in ("out of memory", "allocate memory")
+        ):
+            _fail("Out of memory. Free some and run the same command again; finished work is kept.", 3)
+        # Python's own status for a crash is 1, which a release gate would read as a missed threshold.
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(3)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"Error: {message}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,1 @@
+"""Scoring classifiers on sets, and measuring the sets themselves."""

@@ -1,0 +1,35 @@
+import os
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    """The default workspace of every test."""
+    from apt_bench.benchmark.workspace import Workspace
+
+    monkeypatch.setenv("APT_BENCH_WORKSPACE", str(tmp_path / "workspace"))
+    return Workspace.at()
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `apt-bench ARGS` in this process and returns its `status`, `out` and `err`."""
+    from apt_bench.cli import main
+
+    def run(*args):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(arg) for arg in args])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=stop.value.code, out=out, err=err)
+
+    return run
