@@ -1,0 +1,45 @@
+"""Options that choose photos."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ImagesOption = Annotated[
+    str | None,
+    typer.Option(
+        "--images",
+        metavar="SOURCE",
+        help="A folder of class folders, a flat folder with --labels, a set's folder, or a `datasets` folder "
+        "or repository (OWNER/NAME[@REVISION]). Default: the 20 bundled photos.",
+    ),
+]
+LabelsOption = Annotated[
+    Path | None,
+    typer.Option("--labels", metavar="FILE", help="A table with a column of files and a column of labels."),
+]
+LabelBaseOption = Annotated[
+    int | None,
+    typer.Option(
+        "--label-base",
+        min=0,
+        max=1,
+        metavar="0|1",
+        help="The number that stands for the model's first class.",
+    ),
+]
+LimitOption = Annotated[
+    int | None, typer.Option("--limit", min=1, metavar="N", help="Use only the first N photos.")
+]
+PerClassOption = Annotated[
+    int | None,
+    typer.Option("--per-class", min=1, metavar="K", help="Use K photos of each class, drawn by --seed."),
+]
+SplitOption = Annotated[
+    str | None,
+    typer.Option(
+        "--split",
+        metavar="[CONFIG/]SPLIT",
+        help="The split of a `datasets` source. Default: the only one, else validation, else test.",
+    ),
+]
