@@ -24,8 +24,11 @@ class StoredRecord(Record):
     indent: ClassVar[int | None] = 1
     format_version: int = Field(default=FORMAT_VERSION, ge=1, le=FORMAT_VERSION)
 
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json(indent=self.indent).encode() + b"\n"
+
     def save(self, path: Path) -> None:
-        write_atomically(path, self.model_dump_json(indent=self.indent).encode() + b"\n")
+        write_atomically(path, self.to_bytes())
 
     @classmethod
     def load(cls, path: Path) -> Self:
