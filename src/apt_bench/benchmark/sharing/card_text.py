@@ -1,0 +1,123 @@
+"""What a card says about a set."""
+
+import json
+from urllib.parse import quote
+
+from apt_bench.benchmark.manifest import Manifest
+from apt_bench.benchmark.markup import markdown_text
+from apt_bench.benchmark.result import SetReport
+from apt_bench.benchmark.sharing.addresses import is_web_address
+from apt_bench.benchmark.sharing.packing import Credits, Package
+from apt_bench.benchmark.sharing.repository import Entry
+
+MAX_CREDITED_PHOTOS = 1000
+UNNAMED_REPOSITORY = "path/to/this/folder"
+
+INTRODUCTION = """\
+# Edited photos for measuring robustness
+
+Each config is one set made with apt-bench: photos, and edits of them that are meant to fool a classifier
+while they keep the photo's class. A row's `status` is `fooled` or `resisted` by the model that the set was
+made for, or `skipped` and unedited where that model was already wrong.
+"""
+ACCESS_PROMPT = (
+    "These sets are derived from photos that have their own licences and terms of use. "
+    "By asking for access you agree to keep to them."
+)
+FORMS = {
+    "images": "Each row holds the `original` and the edited `image`.",
+    "patches": (
+        "Each row holds a `patch` in place of the two images: a lossless WebP of (edit - original + 128) "
+        "modulo 256, or null for no change. `apt-bench download` applies the patches to the originals, which "
+        "it fetches from `original_url` or reads from `--photos DIR`. A patch shows the outlines of its "
+        "photo, so the photo's licence applies to it."
+    ),
+}
+METRICS = {
+    "success_rate": ("Success rate on the source model", ".1%"),
+    "success_after_jpeg": ("Success rate after JPEG at quality 30", ".1%"),
+    "success_after_blur": ("Success rate after blur", ".1%"),
+    "lpips": ("Mean LPIPS", ".3f"),
+    "max_distance": ("Largest distance", ".3f"),
+    "local_distance": ("Mean of the worst local change", ".3f"),
+    "max_local_distance": ("Largest local change", ".3f"),
+    "fid": ("FID, over {n} pairs", ".1f"),
+    "clip_similarity": ("CLIP similarity", ".3f"),
+    "clip_top1": ("CLIP top-1, edited", ".1%"),
+    "clip_top1_clean": ("CLIP top-1, clean", ".1%"),
+    "clip_top5": ("CLIP top-5, edited", ".1%"),
+    "clip_top5_clean": ("CLIP top-5, clean", ".1%"),
+}
+
+
+def set_section(package: Package, entry: Entry, repo: str | None) -> str:
+    """A set's name, a repository's name and a licence id match patterns that are safe in code."""
+    manifest, source = package.manifest, repo or UNNAMED_REPOSITORY
+    counts = ", ".join(f"{count} {markdown_text(status)}" for status, count in manifest.counts.items())
+    declared = (
+        f"The set is published under `{entry.license}`." if entry.license else "No licence is declared."
+    )
+    paragraphs = [
+        f"## `{package.name}`",
+        f"{manifest.n} photos: {counts}. {FORMS[entry.form]}",
+        "```python\nfrom datasets import load_dataset\n\n"
+        f'rows = load_dataset("{source}", "{package.name}", split="test")\n```',
+        f"```sh\napt-bench download {source} --set {package.name}\n"
+        f"apt-bench eval --model resnet50 {package.name}\n```",
+        "### Recipe",
+        _recipe(manifest),
+        "### Metrics",
+        _metrics(entry.report) if entry.report else "Not measured before publishing. `eval` prints them.",
+        "### Licence and credits",
+        f"{declared} Each photo stays under its own licence. All were cropped and resized, and those "
+        "that are not `skipped` were given to the recipe above to edit.",
+        _credits(package.credits),
+    ]
+    return "\n" + "\n\n".join(paragraphs) + "\n\n"
+
+
+def _table(heading: str, rows: list[tuple[str, str]]) -> str:
+    lines = (f"| {markdown_text(name)} | {markdown_text(value)} |" for name, value in rows)
+    return "\n".join([f"| {heading} | Value |", "|---|---|", *lines])
+
+
+def _recipe(manifest: Manifest) -> str:
+    settings = manifest.settings
+    networks = {"Source model": settings.source_model, **settings.networks}
+    rows = [
+        ("Recipe", settings.recipe_name),
+        *((key, json.dumps(value, ensure_ascii=False)) for key, value in settings.recipe.items()),
+        ("Seed", str(settings.seed)),
+        *((role, f"{each.name} (weights {each.weights[:12]})") for role, each in networks.items()),
+        ("Digest of the set", manifest.digest),
+    ]
+    return _table("Setting", rows)
+
+
+def _metrics(report: SetReport) -> str:
+    rows = [
+        (title.format(n=report.set.n), "not measured" if value is None else format(value, style))
+        for field, (title, style) in METRICS.items()
+        for value in [getattr(report, field)]
+    ]
+    return _table("Metric", rows + [(f"Network for {use}", name) for use, name in report.networks.items()])
+
+
+def _credits(credits: Credits) -> str:
+    if not credits:
+        return "The source of the photos gave no credits."
+    if sum(map(len, credits.values())) > MAX_CREDITED_PHOTOS:
+        return "The `author`, `page` and `license` columns credit each photo."
+    lines = ["| Author | Photos | Licence |", "|---|---|---|"]
+    for (author, terms), photos in credits.items():
+        links = ", ".join(_link(photo_id, page) for photo_id, page in photos)
+        lines.append(
+            f"| {markdown_text(author or 'unknown')} | {links} | {_link(terms or 'unknown', terms)} |"
+        )
+    return "\n".join(lines)
+
+
+def _link(text: str, url: str | None) -> str:
+    if url is None or not is_web_address(url):
+        return markdown_text(text)
+    return f"[{markdown_text(text)}]({quote(url, safe=':/?=&#%@+,;')})"

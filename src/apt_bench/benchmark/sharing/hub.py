@@ -1,0 +1,136 @@
+"""Dataset repositories on the Hub: reading one commit, and writing the next."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, DatasetInfo, HfApi, get_token
+from huggingface_hub.errors import BadRequestError, RemoteEntryNotFoundError
+from huggingface_hub.file_download import REGEX_COMMIT_HASH
+
+from apt_bench.benchmark.errors import EnvironmentFailure, InputError
+from apt_bench.benchmark.hub_errors import LOG_IN, hub_errors
+from apt_bench.benchmark.sharing.changes import plan_change
+from apt_bench.benchmark.sharing.packing import Package
+from apt_bench.benchmark.sharing.repository import INDEX_FILE
+from apt_bench.benchmark.sharing.retries import is_transient, response_of, with_retries
+
+TIMEOUT_S = 30
+STALE_PARENT = (409, 412)
+
+
+@dataclass(frozen=True)
+class HubRepository:
+    repo: str
+    commit: str
+
+    @classmethod
+    def pin(cls, repo: str, revision: str | None) -> Self:
+        """A full commit hash needs no request, so its cached files work offline."""
+        if revision and REGEX_COMMIT_HASH.fullmatch(revision):
+            return cls(repo, revision)
+        with hub_errors(f"{repo}@{revision}" if revision else repo):
+            info = with_retries(lambda: _info(repo, revision), subject="The request to the Hub")
+        return cls(repo, str(info.sha))
+
+    @property
+    def name(self) -> str:
+        return f"{self.repo}@{self.commit}"
+
+    def file(self, path: str, *, refresh: bool = False) -> Path:
+        with hub_errors(self.name):
+            try:
+                file = HfApi().hf_hub_download(
+                    self.repo, path, repo_type="dataset", revision=self.commit, force_download=refresh
+                )
+            except RemoteEntryNotFoundError:
+                if path != INDEX_FILE:
+                    raise
+                raise InputError(
+                    f"{self.name} has no {INDEX_FILE}, so it holds no sets from `apt-bench publish`. "
+                    "To edit the photos of a dataset, pass it to `generate --images`."
+                ) from None
+        return Path(file)
+
+
+def check_login() -> None:
+    if get_token() is None:
+        raise InputError(f"Publishing needs a login with write access, and you are not logged in. {LOG_IN}.")
+
+
+def upload(repo: str, packages: Sequence[Package], *, public: bool, gated: bool, overwrite: bool) -> str:
+    """Makes one commit, or none if nothing changed, and returns the repository's newest commit.
+
+    A repository starts private, and turns public only when its gate and its files are in place.
+    """
+    api = HfApi()
+
+    def attempt() -> str:
+        # Every attempt starts from what the Hub holds now. So a rival's commit is kept, and a commit
+        # whose reply was lost is not made twice.
+        api.create_repo(repo, repo_type="dataset", private=True, exist_ok=True)
+        info = _info(repo)
+        if not public and info.private is not True:
+            raise InputError(
+                f"{repo} is public, so nothing was sent. Add --public and --license to publish there, "
+                "or choose another repository."
+            )
+        current = HubRepository(repo, str(info.sha))
+        paths = {sibling.rfilename for sibling in info.siblings or ()}
+        change = plan_change(current, paths, packages, repo, gated=gated, overwrite=overwrite)
+        if public and info.private:
+            _check_nothing_else_turns_public(repo, paths - {*change.files, *change.stale})
+        if gated and not info.gated:
+            api.update_repo_settings(repo, repo_type="dataset", gated="manual")
+            if not _info(repo).gated:
+                raise EnvironmentFailure(
+                    f"The Hub did not gate {repo}, so nothing was sent. Gate it in its settings on the Hub."
+                )
+        commit = api.create_commit(
+            repo,
+            [
+                *(CommitOperationAdd(path, content) for path, content in change.files.items()),
+                *(CommitOperationDelete(path) for path in change.stale),
+            ],
+            repo_type="dataset",
+            commit_message=f"Publish {', '.join(each.name for each in packages)}",
+            parent_commit=info.sha,
+        )
+        if public and info.private:
+            api.update_repo_settings(repo, repo_type="dataset", private=False)
+            if _info(repo).private:
+                raise EnvironmentFailure(
+                    f"The sets are in {repo}, but the Hub kept it private. Change that in its settings."
+                )
+        return commit.oid
+
+    with hub_errors(repo):
+        try:
+            return with_retries(attempt, when=_is_worth_repeating, subject="Publishing")
+        except BadRequestError as error:
+            raise InputError(f"The Hub refused the upload to {repo}: {error.server_message}") from None
+        except ValueError as error:
+            # This is all that the client raises when the Hub rejects the card's header.
+            if "Invalid metadata" not in str(error):
+                raise
+            raise InputError(
+                f"The Hub refused the card of {repo}. Check that --license is one of its ids. {error}"
+            ) from None
+
+
+def _info(repo: str, revision: str | None = None) -> DatasetInfo:
+    return HfApi().dataset_info(repo, revision=revision, timeout=TIMEOUT_S)
+
+
+def _is_worth_repeating(error: BaseException) -> bool:
+    response = response_of(error)
+    return is_transient(error) or (response is not None and response.status_code in STALE_PARENT)
+
+
+def _check_nothing_else_turns_public(repo: str, untouched: set[str]) -> None:
+    if others := sorted(untouched - {".gitattributes"}):
+        raise InputError(
+            f"{repo} is private and holds other files, such as {others[0]!r}, which --public would expose. "
+            "Publish all its sets in one command, make it public on the Hub, or choose another repository."
+        )

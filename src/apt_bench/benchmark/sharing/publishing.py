@@ -1,0 +1,165 @@
+"""Publishing sets to the Hub, or to a folder with the same layout."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from apt_bench.benchmark.errors import InputError
+from apt_bench.benchmark.files import BUNDLED
+from apt_bench.benchmark.imageset import ImageSet
+from apt_bench.benchmark.manifest import SetInfo
+from apt_bench.benchmark.notes import note
+from apt_bench.benchmark.result import SetReport
+from apt_bench.benchmark.sharing.addresses import check_template
+from apt_bench.benchmark.sharing.changes import check_folder, write_folder
+from apt_bench.benchmark.sharing.downloading import HUB_NAME, is_local_set
+from apt_bench.benchmark.sharing.packing import Package, pack_images, pack_patches, repack
+from apt_bench.benchmark.sharing.releases import sets_on_disk
+from apt_bench.benchmark.sharing.repository import LICENSE_ID, PublishedSet
+from apt_bench.benchmark.workspace import ResultStore, Workspace
+
+COMMITTED_RESULTS = ResultStore(BUNDLED / "leaderboard" / "results")
+
+SetName = ImageSet | str | Path
+Source = ImageSet | PublishedSet
+
+
+def publish(
+    sets: SetName | Sequence[SetName],
+    repo: str | None = None,
+    *,
+    public: bool = False,
+    gated: bool = False,
+    license: str | None = None,
+    patches: bool = False,
+    photos_url: str | None = None,
+    overwrite: bool = False,
+    dry_run: str | Path | None = None,
+    workspace: Workspace | str | Path | None = None,
+) -> str:
+    """Publishes each set as a config of the Hub dataset `repo`, in one commit, or into the folder `dry_run`.
+
+    A release such as `v1`, or a folder from `dry_run`, stands for all its sets, in the form and under the
+    licence that they have. With `patches`, `photos_url` is a template such as `https://host/{id}.png`.
+    Returns what `download` takes to get exactly these sets: `OWNER/NAME@COMMIT`, or the folder.
+    """
+    workspace = workspace if isinstance(workspace, Workspace) else Workspace.at(workspace)
+    license = license.lower() if license else None
+    _check_options(repo, license, patches, photos_url)
+    sources = _sources([sets] if isinstance(sets, SetName) else sets, workspace)
+    for source in sources:
+        _check_source(source, public and not license, patches, photos_url)
+
+    def packages(scratch: str) -> list[Package]:
+        return [_pack(each, workspace, license, patches, photos_url, Path(scratch)) for each in sources]
+
+    if dry_run is not None:
+        check_folder(Path(dry_run))
+        with tempfile.TemporaryDirectory() as scratch:
+            write_folder(Path(dry_run), packages(scratch), repo, gated=gated, overwrite=overwrite)
+        return str(dry_run)
+    if repo is None:
+        raise InputError("Name the Hub repository with --repo OWNER/NAME, or a folder with --dry-run DIR.")
+
+    from apt_bench.benchmark.sharing import hub
+
+    hub.check_login()
+    with tempfile.TemporaryDirectory() as scratch:
+        return (
+            f"{repo}@{hub.upload(repo, packages(scratch), public=public, gated=gated, overwrite=overwrite)}"
+        )
+
+
+def _check_options(repo: str | None, license: str | None, patches: bool, photos_url: str | None) -> None:
+    if repo is not None and not _is_repository_name(repo):
+        raise InputError(f"{repo!r} is not a valid Hub repository. Write OWNER/NAME, with no revision.")
+    if license is not None and not re.fullmatch(LICENSE_ID, license):
+        raise InputError(
+            f"{license!r} is not a licence id. Use one of the Hub's, such as cc-by-2.0 or other."
+        )
+    if photos_url is not None:
+        if not patches:
+            raise InputError("--photos-url gives the address of the originals of patches. Add --patches.")
+        check_template(photos_url)
+        if "@" in urlsplit(photos_url).netloc:
+            raise InputError(
+                "--photos-url holds a user name or password, which would be published. Remove it."
+            )
+
+
+def _is_repository_name(repo: str) -> bool:
+    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils import validate_repo_id
+
+    try:
+        validate_repo_id(repo)
+    except HFValidationError:
+        return False
+    return HUB_NAME.fullmatch(repo) is not None
+
+
+def _sources(names: Sequence[SetName], workspace: Workspace) -> list[Source]:
+    found: list[Source] = []
+    for name in names:
+        if isinstance(name, ImageSet):
+            found.append(name)
+        elif not is_local_set(str(name), workspace) and (published := sets_on_disk(str(name))):
+            found += published
+        else:
+            found.append(workspace.open_set(name))
+    if not found:
+        raise InputError("Name at least one set to publish.")
+    by_name: dict[str, Source] = {}
+    for source in found:
+        if by_name.setdefault(source.name, source).manifest.digest != source.manifest.digest:
+            raise InputError(
+                f"Two different sets are called {source.name}, and a repository has one config for each name. "
+                "Publish them to different repositories."
+            )
+    return list(by_name.values())
+
+
+def _check_source(source: Source, needs_license: bool, patches: bool, photos_url: str | None) -> None:
+    if needs_license and not (isinstance(source, PublishedSet) and source.entry.license):
+        raise InputError(
+            f"A public set needs a declared licence, as images and as patches. Add --license ID for {source.name}, "
+            "such as cc-by-2.0, if the licences of its photos let you share them."
+        )
+    if isinstance(source, PublishedSet) and (photos_url or (patches and source.entry.form != "patches")):
+        raise InputError(
+            f"{source.name} is already packed as {source.entry.form}, and is sent as it is. "
+            "To pack it differently, `apt-bench download` it and publish it by its name."
+        )
+
+
+def _pack(
+    source: Source,
+    workspace: Workspace,
+    license: str | None,
+    patches: bool,
+    photos_url: str | None,
+    scratch: Path,
+) -> Package:
+    if isinstance(source, PublishedSet):
+        package = repack(source)
+    elif patches:
+        package = pack_patches(source, photos_url, scratch)
+    else:
+        package = pack_images(source)
+    report = _stored_report(source.manifest.info, workspace) or package.entry.report
+    if report is None:
+        note(f"{source.name} has no stored metrics. Run `apt-bench eval` on it to have them on the card.")
+    declared = {"license": license or package.entry.license, "report": report}
+    return replace(package, entry=package.entry.model_copy(update=declared))
+
+
+def _stored_report(info: SetInfo, workspace: Workspace) -> SetReport | None:
+    for store in (workspace.store, COMMITTED_RESULTS):
+        path = store.report_path(info)
+        if path.is_file() and (report := SetReport.load(path)).set.digest == info.digest:
+            # The reason for a blank may quote a path of this machine.
+            return report.model_copy(update={"blank": dict.fromkeys(report.blank, "not measured")})
+    return None

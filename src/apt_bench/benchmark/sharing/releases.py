@@ -1,0 +1,54 @@
+"""The releases that ship with the package, such as `v1`: folders of published sets."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from apt_bench.benchmark.files import BUNDLED
+from apt_bench.benchmark.manifest import SetInfo
+from apt_bench.benchmark.rows import Status
+from apt_bench.benchmark.sharing.repository import (
+    INDEX_FILE,
+    FolderRepository,
+    PublishedSet,
+    holds_published_sets,
+    published_sets,
+)
+
+RELEASES = BUNDLED / "benchmark"
+
+
+@dataclass(frozen=True)
+class ReleasedRows:
+    """One entry per row of the set, in its order."""
+
+    ids: list[str]
+    labels: list[int]
+    statuses: list[Status]
+
+
+def release_folders() -> dict[str, Path]:
+    return {index.parent.name: index.parent for index in sorted(RELEASES.glob(f"*/{INDEX_FILE}"))}
+
+
+def released() -> list[PublishedSet]:
+    return [
+        each for folder in release_folders().values() for each in published_sets(FolderRepository(folder))
+    ]
+
+
+def released_sets() -> list[SetInfo]:
+    return [each.manifest.info for each in released()]
+
+
+def released_rows(info: SetInfo) -> ReleasedRows:
+    """For one of `released_sets()`. It needs no photos."""
+    by_digest = {each.manifest.digest: each for each in released()}
+    columns = ["id", "label", "status"]
+    records = list(by_digest[info.digest].records(columns))
+    return ReleasedRows(*([record[column] for record in records] for column in columns))
+
+
+def sets_on_disk(name: str) -> list[PublishedSet]:
+    """The sets of the release or of the published folder called `name`, or none."""
+    folder = release_folders().get(name, Path(name))
+    return published_sets(FolderRepository(folder)) if holds_published_sets(folder) else []

@@ -1,0 +1,117 @@
+"""From a published set to a checked set in the workspace."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from pydantic import TypeAdapter, ValidationError
+
+from apt_bench.benchmark.errors import InputError
+from apt_bench.benchmark.imageset import ImageSet, write_set
+from apt_bench.benchmark.manifest import MANIFEST_FILE
+from apt_bench.benchmark.pixels import decode_png, encode_png
+from apt_bench.benchmark.records import explain
+from apt_bench.benchmark.rows import IMAGE_COLUMNS, Row
+from apt_bench.benchmark.sharing.patches import Original, apply_patch, decode_square
+from apt_bench.benchmark.sharing.repository import PublishedSet
+from apt_bench.benchmark.workspace import Workspace
+
+OriginalPath = Callable[[str], Path]
+"""From a pixel digest to the checked original's PNG."""
+
+
+def is_in_place(published: PublishedSet, workspace: Workspace, overwrite: bool) -> bool:
+    """Whether the workspace has this very set, intact. Refuses a folder that holds anything else."""
+    folder = workspace.set_folder(published.name)
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return False
+    try:
+        local = ImageSet.open(folder)
+    except InputError:
+        local = None
+    if local is not None and local.manifest.digest == published.manifest.digest:
+        try:
+            for shard in local.manifest.shards:
+                local.checked_path(shard)
+        except InputError:
+            return False
+        return True
+    if overwrite:
+        return False
+    held = "a different set" if (folder / MANIFEST_FILE).is_file() else "unfinished work"
+    raise InputError(
+        f"{folder} holds {held}, and {published.repository.name} has a set of the same name. "
+        "Use another --workspace, or replace it with `apt-bench download --overwrite`."
+    )
+
+
+def originals_of(published: PublishedSet) -> list[Original]:
+    records = list(published.records(["id", "original_digest", "original_url"]))
+    try:
+        return TypeAdapter(list[Original]).validate_python(records)
+    except ValidationError as error:
+        raise published.fault(explain(error)) from None
+
+
+def unpack(published: PublishedSet, workspace: Workspace, original: OriginalPath, overwrite: bool) -> None:
+    """The set appears whole, once its pixels have matched the published digest, or not at all."""
+    manifest, folder = published.manifest, workspace.set_folder(published.name)
+    # Beside the sets, so that a rename moves it, and one level down, so that it is not taken for one.
+    scratch = workspace.set_folder(".incoming") / published.name
+    scratch.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(scratch.with_name(f".{published.name}.lock")):
+        if is_in_place(published, workspace, overwrite):
+            return
+        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            rows = _rows(published, original)
+            built = write_set(
+                scratch / "new",
+                manifest.name,
+                manifest.settings,
+                rows,
+                manifest.unreadable,
+                manifest.versions,
+            )
+            if (built.manifest.digest, len(built)) != (manifest.digest, manifest.n):
+                raise published.fault("its pixels and labels do not match the digest in the manifest")
+            # Asked again, because `generate` may have taken the name meanwhile.
+            if not is_in_place(published, workspace, overwrite):
+                if folder.exists():
+                    folder.rename(scratch / "old")
+                built.folder.rename(folder)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _rows(published: PublishedSet, original: OriginalPath) -> Iterator[Row]:
+    manifest, adapter = published.manifest, TypeAdapter(Row)
+    if sum(shard.rows for shard in manifest.shards) != manifest.n:
+        raise published.fault(f"its shards do not add up to {manifest.n} rows")
+    for record in published.records():
+        try:
+            images = _patched(record, original) if published.entry.form == "patches" else _stored(record)
+            row = adapter.validate_python(record | images)
+        except ValidationError as error:
+            raise published.fault(explain(error)) from None
+        except ValueError as error:
+            raise published.fault(f"in row {record.get('id')!r}, {error}") from None
+        except (KeyError, TypeError):
+            raise published.fault("its columns are not those of a set") from None
+        if not 0 <= row.label < len(manifest.settings.classes):
+            raise published.fault(f"row {row.id!r} has the label {row.label}, which is no class")
+        yield row
+
+
+def _stored(record: dict[str, Any]) -> dict[str, bytes]:
+    images = {column: record[column]["bytes"] for column in IMAGE_COLUMNS}
+    for png in images.values():
+        decode_square(png, "PNG")
+    return images
+
+
+def _patched(record: dict[str, Any], original: OriginalPath) -> dict[str, bytes]:
+    png = original(record["original_digest"]).read_bytes()
+    return {"original": png, "image": encode_png(apply_patch(decode_png(png), record["patch"]))}
