@@ -1,0 +1,60 @@
+"""From an image file to the stored square."""
+
+import io
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from apt_bench.benchmark.errors import InputError
+from apt_bench.benchmark.pixels import SIZE, Pixels
+
+MAX_PIXELS = 120_000_000
+# Pillow knows many more, and runs Ghostscript for one of them.
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
+
+
+class UnreadablePhoto(InputError):
+    """One photo is missing or cannot be decoded. The message goes into manifests, so it names no folder."""
+
+
+def read_photo(file: Path | bytes) -> Pixels:
+    """The upright photo's centre square, resized by Lanczos to 256 x 256 x 3. Content decides the format."""
+    too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels"
+    try:
+        with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise UnreadablePhoto(too_large)
+            image.load()
+            # Broken metadata fails in many ways, and leaves the pixels good.
+            with suppress(Exception):
+                ImageOps.exif_transpose(image, in_place=True)
+            side = min(image.size)
+            left, top = (image.width - side) // 2, (image.height - side) // 2
+            square = _as_rgb(image.crop((left, top, left + side, top + side)))
+            return np.array(square.resize((SIZE, SIZE), Image.Resampling.LANCZOS))
+    except (UnreadablePhoto, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise UnreadablePhoto(too_large) from None
+    except Image.UnidentifiedImageError:
+        raise UnreadablePhoto(f"it is damaged, or in none of the formats {', '.join(FORMATS)}") from None
+    except Exception as error:  # decoders raise whatever damaged data runs into
+        if isinstance(error, OSError) and error.strerror:
+            raise UnreadablePhoto(f"it cannot be opened ({error.strerror})") from error
+        raise UnreadablePhoto(f"it is damaged ({error})") from error
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion clips deep greys to white.
+        white = 1 if image.mode == "F" else 65535
+        values = np.asarray(image, dtype=np.float32)
+        if not 0 <= values.min() <= values.max() <= white:
+            raise UnreadablePhoto(f"its values lie outside 0 to {white}, so its brightness is unknown")
+        image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        # The colours under transparent pixels are arbitrary, and no viewer shows them.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
