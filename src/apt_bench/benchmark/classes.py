@@ -14,8 +14,9 @@ def imagenet_classes() -> Classes:
 
 def display_names(classes: Classes) -> list[str]:
     """Names for people. They need not be unique: ImageNet has two cranes."""
-    if classes != imagenet_classes():
+    if not set(classes) <= set(imagenet_classes()):
         return list(classes)
     from timm.data.imagenet_info import ImageNetInfo
 
-    return [lemmas.split(",")[0] for lemmas in ImageNetInfo().label_descriptions()]
+    info = ImageNetInfo()
+    return [info.label_name_to_description(synset).split(",")[0] for synset in classes]

@@ -3,6 +3,7 @@
 from pydantic import Field, JsonValue
 
 from apt_bench.benchmark.classes import Classes
+from apt_bench.benchmark.files import text_digest
 from apt_bench.benchmark.identity import ModelIdentity
 from apt_bench.benchmark.records import Digest, Record, StoredRecord
 
@@ -40,6 +41,8 @@ class SetInfo(Record):
     name: str = Field(pattern=SET_NAME)
     digest: Digest
     n: int = Field(ge=1)
+    classes: Digest
+    """Of the class list. Only sets that share it are ranked together."""
     recipe_name: str
     source_model: ModelIdentity
 
@@ -63,6 +66,7 @@ class Manifest(StoredRecord):
             name=self.name,
             digest=self.digest,
             n=self.n,
+            classes=text_digest(*self.settings.classes),
             recipe_name=self.settings.recipe_name,
             source_model=self.settings.source_model,
         )

@@ -49,8 +49,11 @@ def is_right(result: Result, answers: Answers) -> NDArray[np.bool_]:
 
 
 def proportion(hits: NDArray[np.bool_]) -> Estimate:
+    return wilson(float(hits.mean()), len(hits))
+
+
+def wilson(share: float, n: float) -> Estimate:
     """Wilson's interval, in closed form because a leaderboard needs thousands."""
-    n, share = len(hits), float(hits.mean())
     centre = (share + Z**2 / (2 * n)) / (1 + Z**2 / n)
     radius = Z * (share * (1 - share) / n + Z**2 / (4 * n**2)) ** 0.5 / (1 + Z**2 / n)
     return Estimate(share, min(share, max(0.0, centre - radius)), max(share, min(1.0, centre + radius)))

@@ -26,13 +26,14 @@ class ResultStore:
         return self.folder / info.digest[:16] / REPORT_FILE
 
     def result_path(self, info: SetInfo, model: ModelIdentity, precision: Precision) -> Path:
-        key = text_digest(model.weights, model.preprocessing.model_dump_json(), precision)
+        key = text_digest(model.weights, model.variant, model.preprocessing.model_dump_json(), precision)
         return self.report_path(info).with_name(f"{slug(model.name)}-{key[:12]}.json")
 
+    def result_paths(self) -> list[Path]:
+        return [path for path in sorted(self.folder.glob("*/*.json")) if path.name != REPORT_FILE]
+
     def results(self) -> list[Result]:
-        return [
-            Result.load(path) for path in sorted(self.folder.glob("*/*.json")) if path.name != REPORT_FILE
-        ]
+        return [Result.load(path) for path in self.result_paths()]
 
     def reports(self) -> list[SetReport]:
         return [SetReport.load(path) for path in sorted(self.folder.glob(f"*/{REPORT_FILE}"))]
