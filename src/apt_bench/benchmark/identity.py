@@ -26,3 +26,5 @@ class ModelIdentity(Record):
     """Fully resolved, such as `resnet50.a1_in1k`."""
     weights: Digest
     preprocessing: Preprocessing
+    variant: Digest | None = None
+    """What else decides the answers, for a user's model: its code and the names of its outputs."""
