@@ -1,0 +1,118 @@
+import json
+
+import open_clip
+import pytest
+import tiny
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from apt_bench.benchmark.classes import imagenet_classes
+from apt_bench.benchmark.clip import TEMPLATES, class_embeddings, load_clip, prompt_names
+from apt_bench.benchmark.errors import InputError
+from apt_bench.benchmark.models import ModelOptions, for_classes, load_classifier
+
+CONFIG = {
+    "embed_dim": 16,
+    "vision_cfg": {"image_size": 32, "layers": 1, "width": 16, "head_width": 8, "patch_size": 8},
+    "text_cfg": {"width": 16, "heads": 2, "layers": 2},
+}
+NAMES = ("a very long name of a small brown bird", "cat", "golden_retriever")
+
+
+def write_clip(folder, seed=0, weights=True, **changes):
+    folder.mkdir(exist_ok=True)
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": CONFIG | changes}))
+    torch.manual_seed(seed)
+    if weights:
+        save_file(
+            open_clip.create_model(f"local-dir:{folder}").state_dict(), folder / "open_clip_model.safetensors"
+        )
+    return f"local-dir:{folder}"
+
+
+@pytest.fixture(scope="module")
+def name(tmp_path_factory):
+    return write_clip(tmp_path_factory.mktemp("clip") / "tiny")
+
+
+@pytest.fixture(scope="module")
+def clip(name):
+    return load_clip(name)
+
+
+def reference_embeddings(clip, classes):
+    names = [name.replace("_", " ") for name in classes]
+    return open_clip.build_zero_shot_classifier(clip.model, clip.tokenizer, names, TEMPLATES).T
+
+
+def test_cut_prompts_equal_open_clips_full_length_ones(clip, tmp_path):
+    for model in (clip, load_clip(write_clip(tmp_path / "custom", custom_text=True))):
+        torch.testing.assert_close(class_embeddings(model, NAMES), reference_embeddings(model, NAMES))
+        assert not model.model.training and not any(p.requires_grad for p in model.model.parameters())
+
+
+def test_images_go_through_open_clips_own_transform(clip, name):
+    model, transform = open_clip.create_model_from_pretrained(name)
+    expected = model.eval().encode_image(transform(Image.fromarray(tiny.photo(0)))[None], normalize=True)
+    torch.testing.assert_close(clip.embed_images([tiny.photo(0)]), expected.detach())
+
+
+def test_the_cache_is_keyed_by_weights_and_prompts_and_survives_damage(clip, tmp_path, prompt_cache):
+    first = class_embeddings(clip, NAMES)
+    (file,) = prompt_cache.rglob("*.safetensors")
+    save_file({"embeddings": -first}, file)
+    assert torch.equal(class_embeddings(clip, NAMES), -first)
+    file.write_bytes(b"cut short")
+    assert torch.equal(class_embeddings(clip, NAMES), first)
+    assert not torch.allclose(class_embeddings(clip, ("ant", "bee", "cat")), first)
+    assert not torch.allclose(
+        class_embeddings(load_clip(write_clip(tmp_path / "tiny", seed=1)), NAMES), first
+    )
+
+
+def test_equal_prompts_can_be_counted_as_one_class(clip):
+    imagenet = imagenet_classes()
+    names = prompt_names(imagenet)
+    assert names[657] == names[744] and names[836] == names[837] and len(set(names)) == 998
+    assert prompt_names((imagenet[134], imagenet[517])) == ["crane bird", "construction crane"]
+    assert torch.equal(*class_embeddings(clip, (imagenet[657], imagenet[744])))
+
+
+def test_zero_shot_answers_for_any_classes(clip, name):
+    classifier = load_classifier(f"open-clip:{name}", ModelOptions(classes=tiny.CLASSES))
+    assert classifier.identity.weights == clip.weights and classifier.name.startswith(
+        "open-clip:local-dir:tiny#"
+    )
+    images = classifier.prepare(tiny.photo(0))[None]
+    cosines = clip.embed_images([tiny.photo(0)]) @ reference_embeddings(clip, NAMES).T
+    prompted = for_classes(classifier.optimized("fp32"), NAMES)
+    torch.testing.assert_close(prompted.score(images), clip.model.logit_scale.exp() * cosines)
+    missiles = for_classes(classifier, tuple(imagenet_classes()[index] for index in (657, 744, 836, 837)))
+    assert len(missiles.score(images).unique()) == 4
+
+
+def test_a_checkpoint_replaces_the_weights(tmp_path, clip):
+    torch.save({"state_dict": torch.nn.DataParallel(clip.model).state_dict()}, tmp_path / "epoch_3.pt")
+    assert (
+        load_clip(write_clip(tmp_path / "bare", weights=False), tmp_path / "epoch_3.pt").weights
+        == clip.weights
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("ViT-B-32/openai", "QuickGELU mismatch.*ViT-B-32-quickgelu/openai"),
+        ("ViT-B-32", "ARCHITECTURE/TAG"),
+        ("ViT-B-32-quickgelu/opnai", "Did you mean ViT-B-32-quickgelu/openai"),
+    ],
+)
+def test_wrong_names_are_refused(name, message):
+    with pytest.raises(InputError, match=message):
+        load_clip(name)
+
+
+def test_weights_are_required(tmp_path):
+    with pytest.raises(InputError, match="Required pretrained weights"):
+        load_clip(write_clip(tmp_path / "bare", weights=False))
