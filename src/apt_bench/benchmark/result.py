@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from apt_bench.benchmark.identity import ModelIdentity, Precision
 from apt_bench.benchmark.manifest import SetInfo
-from apt_bench.benchmark.records import Digest, Record, StoredRecord
+from apt_bench.benchmark.records import Record, StoredRecord
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 
@@ -25,8 +25,6 @@ class Result(StoredRecord):
     model: ModelIdentity
     set: SetInfo
     precision: Precision
-    class_order: Digest | None = None
-    """Of the class that each of the model's outputs stands for."""
     versions: dict[str, str]
     ids: list[str]
     labels: list[NonNegativeInt]
