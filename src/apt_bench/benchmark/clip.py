@@ -47,11 +47,12 @@ class Clip:
 
     def embed_images(self, images: Iterable[Pixels]) -> Tensor:
         """One batch of stored images to N x D unit vectors on the CPU, through CLIP's own transform."""
-        tower = self._image_tower
+        tower = self.image_tower
         return F.normalize(tower.score(torch.stack([tower.prepare(image) for image in images])), dim=-1)
 
     @cached_property
-    def _image_tower(self) -> Classifier:
+    def image_tower(self) -> Classifier:
+        """Its "logits" are image features, not yet of unit length."""
         identity = ModelIdentity(name=self.name, weights=self.weights, preprocessing=self.preprocessing)
         return Classifier(self.model.visual, identity, classes=())
 

@@ -98,7 +98,7 @@ def _resolve(name: str) -> tuple[str, Config]:
             except KeyError:
                 raise InputError(f"{name} is not a timm model. Try transformers:{location}.") from None
         return f"{source}:{location}", config
-    name = _registry.get_deprecated_models().get(name, name)
+    name = _registry.get_deprecated_models().get(name) or name
     architecture = name.partition(".")[0]
     if not timm.is_model(architecture):
         known = timm.list_pretrained() if "." in name else timm.list_models()

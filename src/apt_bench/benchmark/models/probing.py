@@ -82,7 +82,7 @@ def _made_up_images(steps: Preprocessing) -> Tensor:
     images = F.interpolate(coarse, steps.size, mode="bilinear")
     images[1] *= 0.5  # different statistics, or a dependence on the batch would not show
     mean, std = torch.tensor([steps.mean, steps.std])[..., None, None]
-    return (images - mean) / std
+    return images.sub(mean).div(std)
 
 
 def _first_pass(adapted: Adapted, images: Tensor, custom: bool) -> Tensor:
@@ -103,7 +103,7 @@ def _first_pass(adapted: Adapted, images: Tensor, custom: bool) -> Tensor:
 
 def _lay_out(convolutions: list[nn.Conv2d], layout: torch.memory_format) -> None:
     for layer in convolutions:
-        layer.to(memory_format=layout)  # type: ignore[call-overload]
+        layer.to(memory_format=layout)
 
 
 def _refuse_second_normalisation(network: nn.Module, name: str, steps: Preprocessing) -> None:
