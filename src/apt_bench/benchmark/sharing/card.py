@@ -49,9 +49,13 @@ class Card:
         name, configs = package.name, self._configs()
         paths = [set_path(name, shard.path) for shard in package.manifest.shards]
         default = {"default": True} if configs.get(name, {}).get("default") else {}
-        if len(configs) == 1 and name not in configs:
+        if name == "default":
+            # The name makes it the default, and `datasets` refuses a repository with two.
+            for config in configs.values():
+                config.pop("default", None)
+        elif len(configs) == 1 and name not in configs:
             # A lone config loads without its name. It goes on doing so beside a second one.
-            next(iter(configs.values()))["default"] = name != "default"
+            next(iter(configs.values()))["default"] = True
         configs[name] = {"config_name": name, "data_files": [{"split": "test", "path": paths}], **default}
         self.header["configs"] = list(configs.values())
         # Sizes and columns that another tool recorded under this name would make `datasets` reject the rows.

@@ -1,12 +1,13 @@
 """Dataset repositories on the Hub: reading one commit, and writing the next."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Self
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, DatasetInfo, HfApi, get_token
-from huggingface_hub.errors import BadRequestError, RemoteEntryNotFoundError
+from huggingface_hub.errors import BadRequestError, RemoteEntryNotFoundError, RepositoryNotFoundError
 from huggingface_hub.file_download import REGEX_COMMIT_HASH
 
 from apt_bench.benchmark.errors import EnvironmentFailure, InputError
@@ -39,11 +40,15 @@ class HubRepository:
         return f"{self.repo}@{self.commit}"
 
     def file(self, path: str, *, refresh: bool = False) -> Path:
+        def attempt() -> str:
+            return HfApi().hf_hub_download(
+                self.repo, path, repo_type="dataset", revision=self.commit, force_download=refresh
+            )
+
         with hub_errors(self.name):
             try:
-                file = HfApi().hf_hub_download(
-                    self.repo, path, repo_type="dataset", revision=self.commit, force_download=refresh
-                )
+                # The client resumes a cut connection and waits out a 429, but gives up at a server error.
+                file = with_retries(attempt, when=_is_server_error, subject=f"The download of {path}")
             except RemoteEntryNotFoundError:
                 if path != INDEX_FILE:
                     raise
@@ -69,8 +74,11 @@ def upload(repo: str, packages: Sequence[Package], *, public: bool, gated: bool,
     def attempt() -> str:
         # Every attempt starts from what the Hub holds now. So a rival's commit is kept, and a commit
         # whose reply was lost is not made twice.
-        api.create_repo(repo, repo_type="dataset", private=True, exist_ok=True)
-        info = _info(repo)
+        try:
+            info, is_new = _info(repo), False
+        except RepositoryNotFoundError:
+            api.create_repo(repo, repo_type="dataset", private=True, exist_ok=True)
+            info, is_new = _info(repo), True
         if not public and info.private is not True:
             raise InputError(
                 f"{repo} is public, so nothing was sent. Add --public and --license to publish there, "
@@ -79,8 +87,8 @@ def upload(repo: str, packages: Sequence[Package], *, public: bool, gated: bool,
         current = HubRepository(repo, str(info.sha))
         paths = {sibling.rfilename for sibling in info.siblings or ()}
         change = plan_change(current, paths, packages, repo, gated=gated, overwrite=overwrite)
-        if public and info.private:
-            _check_nothing_else_turns_public(repo, paths - {*change.files, *change.stale})
+        if public and info.private and not is_new:
+            _check_nothing_else_turns_public(repo, change.files)
         if gated and not info.gated:
             api.update_repo_settings(repo, repo_type="dataset", gated="manual")
             if not _info(repo).gated:
@@ -110,6 +118,10 @@ def upload(repo: str, packages: Sequence[Package], *, public: bool, gated: bool,
             return with_retries(attempt, when=_is_worth_repeating, subject="Publishing")
         except BadRequestError as error:
             raise InputError(f"The Hub refused the upload to {repo}: {error.server_message}") from None
+        except (JSONDecodeError, RuntimeError) as error:
+            raise EnvironmentFailure(
+                f"The upload to {repo} failed ({error.__cause__ or error}). Run the same command again."
+            ) from error
         except ValueError as error:
             # This is all that the client raises when the Hub rejects the card's header.
             if "Invalid metadata" not in str(error):
@@ -120,17 +132,27 @@ def upload(repo: str, packages: Sequence[Package], *, public: bool, gated: bool,
 
 
 def _info(repo: str, revision: str | None = None) -> DatasetInfo:
-    return HfApi().dataset_info(repo, revision=revision, timeout=TIMEOUT_S)
+    return HfApi().dataset_info(repo, revision=revision or "main", timeout=TIMEOUT_S)
 
 
 def _is_worth_repeating(error: BaseException) -> bool:
-    response = response_of(error)
-    return is_transient(error) or (response is not None and response.status_code in STALE_PARENT)
+    if (response := response_of(error)) is not None and response.status_code in STALE_PARENT:
+        return True
+    # When it checks a card, the client parses the reply before it looks at the status.
+    return is_transient(error) or isinstance(error, JSONDecodeError)
 
 
-def _check_nothing_else_turns_public(repo: str, untouched: set[str]) -> None:
-    if others := sorted(untouched - {".gitattributes"}):
-        raise InputError(
-            f"{repo} is private and holds other files, such as {others[0]!r}, which --public would expose. "
-            "Publish all its sets in one command, make it public on the Hub, or choose another repository."
-        )
+def _is_server_error(error: BaseException) -> bool:
+    return (response := response_of(error)) is not None and response.is_server_error
+
+
+def _check_nothing_else_turns_public(repo: str, named: Collection[str]) -> None:
+    """The history turns public too. A shard's name changes with its content, so names are enough."""
+    api = HfApi()
+    for commit in api.list_repo_commits(repo, repo_type="dataset"):
+        paths = api.list_repo_files(repo, repo_type="dataset", revision=commit.commit_id)
+        if others := sorted({*paths} - {*named, ".gitattributes"}):
+            raise InputError(
+                f"{repo} is private, and --public would expose other files in it or in its history, such as "
+                f"{others[0]!r}. Name all its sets, choose a new repository, or make it public on the Hub."
+            )

@@ -116,7 +116,7 @@ def _sources(names: Sequence[SetName], workspace: Workspace) -> list[Source]:
     for source in found:
         if by_name.setdefault(source.name, source).manifest.digest != source.manifest.digest:
             raise InputError(
-                f"Two different sets are called {source.name}, and a repository has one config for each name. "
+                f"Two different sets are called {source.name}, and a repository has one config a name. "
                 "Publish them to different repositories."
             )
     return list(by_name.values())
@@ -125,8 +125,8 @@ def _sources(names: Sequence[SetName], workspace: Workspace) -> list[Source]:
 def _check_source(source: Source, needs_license: bool, patches: bool, photos_url: str | None) -> None:
     if needs_license and not (isinstance(source, PublishedSet) and source.entry.license):
         raise InputError(
-            f"A public set needs a declared licence, as images and as patches. Add --license ID for {source.name}, "
-            "such as cc-by-2.0, if the licences of its photos let you share them."
+            f"A public set needs a declared licence, as images and as patches. Add --license ID for "
+            f"{source.name}, such as cc-by-2.0, if the licences of its photos let you share them."
         )
     if isinstance(source, PublishedSet) and (photos_url or (patches and source.entry.form != "patches")):
         raise InputError(

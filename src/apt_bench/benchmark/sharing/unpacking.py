@@ -23,9 +23,9 @@ OriginalPath = Callable[[str], Path]
 
 
 def is_in_place(published: PublishedSet, workspace: Workspace, overwrite: bool) -> bool:
-    """Whether the workspace has this very set, intact. Refuses a folder that holds anything else."""
+    """Whether the local copy can stay. Without `overwrite`, refuses a folder that holds anything else."""
     folder = workspace.set_folder(published.name)
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+    if overwrite or not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return False
     try:
         local = ImageSet.open(folder)
@@ -38,8 +38,6 @@ def is_in_place(published: PublishedSet, workspace: Workspace, overwrite: bool) 
         except InputError:
             return False
         return True
-    if overwrite:
-        return False
     held = "a different set" if (folder / MANIFEST_FILE).is_file() else "unfinished work"
     raise InputError(
         f"{folder} holds {held}, and {published.repository.name} has a set of the same name. "

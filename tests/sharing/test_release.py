@@ -1,0 +1,63 @@
+import subprocess
+import sys
+
+import pytest
+import tiny
+
+from apt_bench.benchmark.sharing import download, fetch_sets, released_rows, released_sets
+from apt_bench.benchmark.sharing.releases import RELEASES
+from apt_bench.benchmark.workspace import Workspace
+
+V1 = RELEASES / "v1"
+needs_v1 = pytest.mark.skipif(not V1.is_dir(), reason="benchmark/v1 is absent")
+
+
+def test_a_release_describes_its_rows_without_photos(release, first, second, site):
+    assert released_sets() == [first.manifest.info, second.manifest.info]
+    rows = released_rows(second.manifest.info)
+    assert list(zip(rows.ids, rows.labels, rows.statuses, strict=True)) == [
+        (row.id, row.label, row.status) for row in second
+    ]
+    assert site.requests == []
+
+
+def test_a_release_or_one_of_its_sets_is_fetched_by_name(release, first, second, photos, site, workspace):
+    assert [list(each) for each in fetch_sets("second", workspace, photos)] == [list(second)]
+    assert [list(each) for each in fetch_sets("v1", workspace, photos)] == [list(first), list(second)]
+    assert fetch_sets("v1", workspace) == workspace.sets()
+    assert site.requests == []
+
+
+def test_one_command_puts_a_release_on_the_hub(cli, hub, release, site, first):
+    assert cli("publish", "v1", "--repo", "lab/v1", "--public").status == 0
+    files = hub.repos["lab/v1"].files
+    assert site.requests == []
+    assert b'load_dataset("lab/v1", "first"' in files["README.md"] and b"Author 4" in files["README.md"]
+    for path in (*release.glob("sets/**/*.*"), release / "apt-bench.json"):
+        assert files[path.relative_to(release).as_posix()] == path.read_bytes()
+    assert list(download("lab/v1")[0]) == list(first)
+
+
+def test_listing_releases_imports_nothing_heavy():
+    code = "import sys, apt_bench.benchmark.sharing as s; s.released_sets(); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert not {"torch", "datasets", "huggingface_hub", "httpx2"} & set(modules.split())
+
+
+@needs_v1
+def test_v1_is_small_and_credits_every_photo():
+    assert sum(path.stat().st_size for path in V1.rglob("*") if path.is_file()) <= 30 * 10**6
+    card = (V1 / "README.md").read_text(encoding="utf-8")
+    assert [(info.name, info.n) for info in released_sets()] == [("v1-resnet50", 150), ("v1-vit-b16", 150)]
+    assert all(f"[{photo}](http" in card for info in released_sets() for photo in released_rows(info).ids)
+
+
+@needs_v1
+@tiny.needs_shared
+@pytest.mark.parametrize("route", ["folder", "web"])
+def test_v1_is_rebuilt_from_its_photos(route, site, tmp_path):
+    folder = tiny.SHARED / "photos" / "release"
+    site.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    download("v1", **({"photos": folder} if route == "folder" else {"photos_url": site.template}))
+    assert [each.manifest.info for each in Workspace.at().sets()] == released_sets()
+    assert len(site.requests) == (0 if route == "folder" else 150)
