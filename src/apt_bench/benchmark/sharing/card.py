@@ -29,7 +29,7 @@ class Card:
 
         try:
             parsed = RepoCard(path.read_text(encoding="utf-8"))
-            card = cls(parsed.data.to_dict(), parsed.text.lstrip("\n"))
+            card = cls(parsed.data.to_dict(), parsed.text.lstrip("\n"))  # type: ignore[no-untyped-call]
             card.header["configs"] = list(card._configs().values())
         except (ValueError, KeyError, TypeError, yaml.YAMLError):
             raise InputError(

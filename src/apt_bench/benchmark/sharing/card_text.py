@@ -3,7 +3,8 @@
 import json
 from urllib.parse import quote
 
-from apt_bench.benchmark.manifest import Manifest
+from apt_bench.benchmark.identity import ModelIdentity
+from apt_bench.benchmark.manifest import Manifest, Network
 from apt_bench.benchmark.markup import markdown_text
 from apt_bench.benchmark.result import SetReport
 from apt_bench.benchmark.sharing.addresses import is_web_address
@@ -83,7 +84,10 @@ def _table(heading: str, rows: list[tuple[str, str]]) -> str:
 
 def _recipe(manifest: Manifest) -> str:
     settings = manifest.settings
-    networks = {"Source model": settings.source_model, **settings.networks}
+    networks: dict[str, ModelIdentity | Network] = {
+        "Source model": settings.source_model,
+        **settings.networks,
+    }
     rows = [
         ("Recipe", settings.recipe_name),
         *((key, json.dumps(value, ensure_ascii=False)) for key, value in settings.recipe.items()),

@@ -77,8 +77,9 @@ def plan_change(
 
 
 def _files(package: Package) -> Mapping[str, Path | bytes]:
-    manifest = {MANIFEST_FILES[package.entry.form]: package.manifest.to_bytes()}
-    return {set_path(package.name, path): content for path, content in {**package.shards, **manifest}.items()}
+    files: dict[str, Path | bytes] = {**package.shards}
+    files[MANIFEST_FILES[package.entry.form]] = package.manifest.to_bytes()
+    return {set_path(package.name, path): content for path, content in files.items()}
 
 
 def check_folder(folder: Path) -> None:

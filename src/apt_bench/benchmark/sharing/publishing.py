@@ -92,7 +92,7 @@ def _check_options(repo: str | None, license: str | None, patches: bool, photos_
 
 def _is_repository_name(repo: str) -> bool:
     from huggingface_hub.errors import HFValidationError
-    from huggingface_hub.utils import validate_repo_id
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
     try:
         validate_repo_id(repo)
