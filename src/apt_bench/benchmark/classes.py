@@ -1,22 +1,25 @@
 """Class lists: unique ids in label order, which are synsets for ImageNet and else the user's names."""
 
 from functools import cache
+from importlib import metadata
 
 Classes = tuple[str, ...]
 
 
 @cache
 def imagenet_classes() -> Classes:
-    from timm.data.imagenet_info import ImageNetInfo
-
-    return tuple(ImageNetInfo().label_names())
+    return tuple(_timm_table("imagenet_synsets.txt"))
 
 
 def display_names(classes: Classes) -> list[str]:
     """Names for people. They need not be unique: ImageNet has two cranes."""
     if not set(classes) <= set(imagenet_classes()):
         return list(classes)
-    from timm.data.imagenet_info import ImageNetInfo
+    lemmas = dict(line.split("\t") for line in _timm_table("imagenet_synset_to_lemma.txt"))
+    return [lemmas[synset].split(",")[0] for synset in classes]
 
-    info = ImageNetInfo()
-    return [info.label_name_to_description(synset).split(",")[0] for synset in classes]
+
+def _timm_table(name: str) -> list[str]:
+    """Read as a file, because importing timm imports torch."""
+    path = metadata.distribution("timm").locate_file(f"timm/data/_info/{name}")
+    return path.read_text("utf-8").splitlines()
