@@ -29,7 +29,7 @@ def open_class_folders(
     except InputError:
         if splits := sorted(SPLIT_NAMES & places.keys()):
             raise InputError(
-                f"{folder} holds splits, not classes. Pass one of them, such as --images {folder / splits[-1]}."
+                f"{folder} holds splits, not classes. Pass one, such as --images {folder / splits[-1]}."
             ) from None
         raise
     if loose := [id_ for id_ in files if id_ not in parents]:
@@ -46,5 +46,5 @@ def _in_rounds(photos: list[Photo], options: PhotoOptions) -> list[Photo]:
     keys = [ticket(options.seed, photo.id) for photo in photos] if options.per_class else range(len(photos))
     # A fixed shuffle of the classes, because ImageNet's first 398 are all animals.
     turns = {label: ticket(0, str(label)) for label in set(labels)}
-    order = np.lexsort(([turns[label] for label in labels], ranks_in_class(labels, keys)))
+    order = np.lexsort((np.array([turns[label] for label in labels]), ranks_in_class(labels, keys)))
     return [photos[row] for row in order]

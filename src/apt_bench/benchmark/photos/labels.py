@@ -6,13 +6,14 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cache
 
 from apt_bench.benchmark.classes import Classes, display_names, imagenet_classes
 from apt_bench.benchmark.errors import InputError
 
-# Spreadsheets write 3 as 3.0 or 3,00. Three zeros are left out: 1.000 is a thousand in much of the world.
-WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,18})(?:[.,](?:0{1,2}|0{4,}))?")
+# Spreadsheets write 3 as 3.0, 3,00 or 3E+00. But 1.000 is a thousand in much of the world.
+NUMBER = re.compile(r"\+?\d{1,18}(?![.,]\d{3}$)([.,]\d{1,20})?([eE]\+\d{1,2})?")
 SYNSET = re.compile(r"n[0-9]{8}\b")
 
 
@@ -73,8 +74,10 @@ def resolve_labels(
 
 
 def whole_number(text: str) -> int | None:
-    match = WHOLE_NUMBER.fullmatch(text.strip())
-    return int(match[1]) if match else None
+    if not NUMBER.fullmatch(text.strip()):
+        return None
+    number = Decimal(text.replace(",", "."))
+    return int(number) if number == int(number) else None
 
 
 def is_imagenet(classes: Classes) -> bool:

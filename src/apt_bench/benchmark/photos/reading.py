@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.pixels import SIZE, Pixels
@@ -38,7 +38,7 @@ def read_photo(file: Path | bytes) -> Pixels:
         raise
     except Image.DecompressionBombError:
         raise UnreadablePhoto(too_large) from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise UnreadablePhoto(f"it is damaged, or in none of the formats {', '.join(FORMATS)}") from None
     except Exception as error:  # decoders raise whatever damaged data runs into
         if isinstance(error, OSError) and error.strerror:

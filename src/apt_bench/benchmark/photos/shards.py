@@ -40,7 +40,11 @@ class Columns:
         value = record[self.picture] and record[self.picture]["path"] if self._by_path else record[self.name]
         if value is None or value == "":
             return None
-        return without_suffix(Path(value).name if self._by_path else str(value))
+        if self.name == "id":
+            return str(value)
+        # Ids get published, and the folders of someone's machine are no part of a photo.
+        path = Path(str(value))
+        return without_suffix(path.name if self._by_path or path.is_absolute() else str(value))
 
     @property
     def _by_path(self) -> bool:

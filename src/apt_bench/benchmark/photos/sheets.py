@@ -76,7 +76,7 @@ def _workbook_sheets(path: Path) -> list[Sheet]:
             _check_size(path, sum(member.file_size for member in archive.infolist()))
         with path.open("rb") as stream:
             for sheet in openpyxl.load_workbook(stream, read_only=True, data_only=True).worksheets:
-                sheet.reset_dimensions()  # type: ignore[attr-defined]  # some writers declare too few rows
+                sheet.reset_dimensions()  # some writers declare too few rows
                 lines: list[Line] = []
                 for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
                     _check_size(path, 0, number)

@@ -73,7 +73,7 @@ def _resolve(
     paths = splits[_pick_split(splits, split or None, place)]
     if not all(file.endswith((".parquet", ".arrow")) for file in paths):
         raise InputError(
-            f"{place} is not stored as parquet or arrow. Download and unpack its photos, and pass their folder."
+            f"{place} is not stored as parquet or arrow. Unpack its photos into a folder and pass that."
         )
     features = builder.info.features or {}
     names = {column: kind.names for column, kind in features.items() if isinstance(kind, datasets.ClassLabel)}

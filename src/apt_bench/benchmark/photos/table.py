@@ -1,5 +1,6 @@
 """A folder whose photos are named and labelled by a table."""
 
+import html
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -26,6 +27,7 @@ from apt_bench.benchmark.photos.source import Photo, PhotoOptions, PhotoSource
 HEADER_WITHIN = 30
 """Rows; titles and comments may come first."""
 MANY_MISSING = 100
+TOTALS = ("total", "grand total", "sum")
 DEVKIT_IDS = {"ILSVRC2012_val_00000001": 490, "ILSVRC2012_val_00000002": 361}
 DEVKIT_REMEDY = (
     "The devkit's ids follow another order than models' classes, and no --label-base repairs that. "
@@ -39,6 +41,11 @@ class Layout:
     header_line: int
     """0 where there is no header."""
     header: list[str]
+
+    @property
+    def is_nips(self) -> bool:
+        """Only this spelling marks the NIPS 2017 table: a user's own `true_label` may well start at 0."""
+        return any(name.casefold() == "truelabel" for name in self.header)
 
 
 class Entry(NamedTuple):
@@ -73,10 +80,7 @@ def open_table(
     places: dict[str, str] = {}
     for entry in entries:
         places.setdefault(entry.label, f"{table}, line {entry.line}")
-    base = options.label_base
-    # Only this spelling marks the NIPS 2017 table: a user's own `true_label` may well start at 0.
-    if base is None and layout.header[label_column].casefold() == "truelabel":
-        base = 1
+    base = 1 if options.label_base is None and layout.is_nips else options.label_base
     labelling = resolve_labels(places, classes, base, witnesses=(entry.label for entry in present))
 
     photos: dict[str, Photo] = {}
@@ -157,13 +161,18 @@ def _entries(table: Path, layout: Layout, label_column: int, finder: FileFinder)
         row = cells + [""] * (len(header) - len(cells))
         file, label = row[file_column], row[label_column]
         ids = finder.find(file)
-        if not (ids or label) and without_suffix(file) == file:
-            continue  # a footnote
+        is_remark = len(cells) == 1 or not label or file.casefold() in TOTALS
+        if is_remark and not ids and without_suffix(file) == file:
+            continue
         if not (file and label):
             raise InputError(f"{place} has no {'label' if file else 'file'}. Fill it in or remove the row.")
         if len(ids) > 1:
             raise InputError(f"{place}: {file!r} could be {ids[0]!r} or {ids[1]!r}. Write its whole path.")
-        credit = {part: _unescaped(row[column]) for part, column in credit_columns.items() if row[column]}
+        credit = {
+            part: " ".join(row[column].split()) for part, column in credit_columns.items() if row[column]
+        }
+        if "author" in credit and layout.is_nips:
+            credit["author"] = _unescaped(credit["author"])
         yield Entry(
             ids[0] if ids else without_suffix(file),
             _class_of_boxes(label, place) if has_boxes else label,
@@ -181,12 +190,12 @@ def _class_of_boxes(cell: str, place: str) -> str:
 
 
 def _unescaped(text: str) -> str:
-    r"""The NIPS 2017 table writes é as its UTF-8 bytes in octal, `\303\251`."""
+    r"""The NIPS 2017 table writes é as its UTF-8 bytes in octal, `\303\251`, and quotes as in HTML."""
 
     def character(match: re.Match[str]) -> str:
         return bytes(int(code, 8) for code in match[0].split("\\")[1:]).decode(errors="replace")
 
-    return re.sub(r"\\3[0-7]{2}(?:\\2[0-7]{2})+", character, text)
+    return html.unescape(re.sub(r"\\3[0-7]{2}(?:\\2[0-7]{2})+", character, text))
 
 
 def _refuse_devkit_ids(table: Path, entries: list[Entry]) -> None:
