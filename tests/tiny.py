@@ -76,3 +76,42 @@ def image_set(folder, n=8, source=None, seed=0):
         classes=source.classes,
     )
     return write_set(folder, folder.name, settings, rows)
+
+
+def autoencoder():
+    from diffusers import AutoencoderKL
+
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return AutoencoderKL(
+            down_block_types=("DownEncoderBlock2D",) * 5,
+            up_block_types=("UpDecoderBlock2D",) * 5,
+            block_out_channels=(4, 4, 8, 8, 8),
+            norm_num_groups=2,
+        )
+
+
+def generator_folder(path):
+    """A tiny diffusers autoencoder, for `--param generator=PATH`."""
+    autoencoder().save_pretrained(path)
+    return path
+
+
+def distance():
+    """LPIPS on a tiny trunk."""
+    from apt_bench.benchmark.distance import Distance
+
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        stages = [nn.Conv2d(3, 8, 4, 4), nn.Sequential(nn.Tanh(), nn.Conv2d(8, 8, 4, 4))]
+    return Distance(nn.Identity(), stages, [torch.ones(8)] * 2, name="tiny")
+
+
+def photo_folder(path, n=4, source=None):
+    """Class folders of photos, each labelled by `source` itself."""
+    source = source or classifier()
+    for index in range(n):
+        folder = path / source.classes[source.predict([photo(index)])[0]]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(photo(index)).save(folder / f"{index}.png")
+    return path

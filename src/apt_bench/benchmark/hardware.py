@@ -1,6 +1,8 @@
 """Which device and number format to compute in."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -37,3 +39,11 @@ def computing_in(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
     finally:
         for backend, precision in zip(backends, before, strict=True):
             backend.fp32_precision = precision
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each freed large tensor back to the kernel, and the next one faults it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for option in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 2**30)

@@ -1,0 +1,161 @@
+"""Adversarial Pivotal Tuning: section 3 of the paper, for any generator."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from pydantic import JsonValue
+from torch import Tensor
+
+from apt_bench.benchmark.classifier import Classifier
+from apt_bench.benchmark.distance import Distance, Gap
+from apt_bench.benchmark.manifest import Network
+from apt_bench.generate import losses
+from apt_bench.generate.generators.protocol import Generator, Pivots
+from apt_bench.generate.photo_weights import PhotoWeights
+from apt_bench.generate.pivots import PivotCache
+from apt_bench.generate.recipe import Recipe
+from apt_bench.generate.stylegan import Discriminator
+from apt_bench.generate.views import view_logits
+
+SAFETY = 0.99
+"""The loop may measure in bf16 and the judge measures in fp32, so it stays this far inside d."""
+
+
+@dataclass
+class Tuning:
+    """The photos of a batch that are still being tuned, one row each."""
+
+    rows: Tensor
+    labels: Tensor
+    draws: list[torch.Generator]
+    reference: list[Tensor]
+    pivots: Pivots
+    weights: PhotoWeights
+    fixed: dict[str, Tensor] = field(default_factory=dict)
+    """What the first step settles: the untouched `render`, and the `targets` of the fooling term."""
+
+    @property
+    def photos(self) -> Tensor:
+        return self.reference[0]
+
+    def keep(self, kept: Tensor) -> None:
+        self.rows, self.labels = self.rows[kept], self.labels[kept]
+        self.draws = [draw for draw, stays in zip(self.draws, kept.tolist(), strict=True) if stays]
+        self.reference = [layer[kept] for layer in self.reference]
+        self.pivots = {name: tensor[kept] for name, tensor in self.pivots.items()}
+        self.fixed = {name: tensor[kept] for name, tensor in self.fixed.items()}
+        self.weights.keep(kept)
+
+
+@dataclass(frozen=True, eq=False)
+class Apt:
+    name: str
+    recipe: Recipe
+    generator: Generator
+    distance: Distance
+    networks: dict[str, Network]
+    discriminator: Discriminator | None = None
+    pivot_cache: PivotCache | None = None
+
+    @property
+    def settings(self) -> dict[str, JsonValue]:
+        return self.recipe.model_dump(mode="json")
+
+    @property
+    def bound(self) -> float:
+        return self.recipe.distance
+
+    @torch.enable_grad()
+    def __call__(
+        self, classifier: Classifier, images: Tensor, labels: Tensor, seeds: Sequence[int]
+    ) -> Tensor:
+        """Each photo's strongest iterate within d, or the photo itself if there is none."""
+        recipe, tuning = self.recipe, self.start(images, labels, seeds)
+        best, best_margin = images.clone(), torch.full_like(labels, -torch.inf, dtype=torch.float32)
+        for step in range(recipe.steps + 1):
+            last = step == recipe.steps
+            with torch.set_grad_enabled(not last):
+                edits = self.edit(tuning)
+                gap = self.distance(edits, tuning.reference)
+                logits = view_logits(classifier, edits, tuning.draws, 1 if last else recipe.views)
+            rows, margins = tuning.rows, losses.margins(logits.detach(), tuning.labels)
+            inside = gap.distance <= SAFETY * recipe.distance
+            better = inside & (margins[:, 0] > best_margin[rows])
+            best[rows[better]], best_margin[rows[better]] = edits.detach()[better], margins[better, 0]
+
+            broken = ~(gap.distance + margins.sum(1)).isfinite()
+            best[rows[broken & (best_margin[rows] <= 0)]] = torch.nan
+            crossed = ~inside & best_margin[rows].isfinite() & recipe.stop_at_distance
+            strong = inside & (margins.amin(1) > 0) & (margins.mean(1) > (recipe.stop_margin or torch.inf))
+            done = broken | crossed | strong
+            if last or done.all():
+                break
+            tuning.weights.descend(self.loss(tuning, edits, gap, logits).sum())
+            if done.any():
+                tuning.keep(~done)
+        return best
+
+    @torch.no_grad()
+    def start(self, images: Tensor, labels: Tensor, seeds: Sequence[int]) -> Tuning:
+        recipe = self.recipe
+        if self.pivot_cache:
+            pivots = self.pivot_cache.invert(self.generator, images, labels, recipe.inversion_steps)
+        else:
+            pivots = self.generator.invert(images, labels, recipe.inversion_steps)
+        return Tuning(
+            rows=torch.arange(len(images), device=images.device),
+            labels=labels,
+            draws=[torch.Generator().manual_seed(seed) for seed in seeds],
+            reference=self.distance.describe(images),
+            pivots=pivots,
+            weights=PhotoWeights(self.generator.weights(), len(images), recipe.rate, recipe.betas),
+        )
+
+    def edit(self, tuning: Tuning) -> Tensor:
+        """The tuned generator's image as it would be stored, with gradients passed through the rounding."""
+        image = self.generator.render(tuning.pivots, tuning.weights.tuned)
+        if self.recipe.anchor:
+            image = tuning.photos + (image - tuning.fixed.setdefault("render", image.detach()))
+        return image + ((image.clamp(0, 1) * 255).round() / 255 - image).detach()
+
+    def loss(self, tuning: Tuning, edits: Tensor, gap: Gap, logits: Tensor) -> Tensor:
+        """Eq. 7 and 8, and the guards of the default recipe."""
+        recipe = self.recipe
+        loss = losses.reconstruction(gap, recipe.lpips, recipe.mse)
+        loss = loss + recipe.fooling * self.fooling(tuning, logits)
+        if recipe.locality:
+            loss = loss + recipe.locality * self.locality(tuning)
+        if recipe.realism and self.discriminator:
+            loss = loss + recipe.realism * losses.realism(self.discriminator, edits, tuning.labels)
+        return (
+            loss
+            + recipe.wall * losses.wall(gap, recipe.distance)
+            + recipe.local * losses.local_damage(gap, recipe.local_limit)
+            + recipe.colour * losses.colour_shift(edits, tuning.photos)
+        )
+
+    def fooling(self, tuning: Tuning, logits: Tensor) -> Tensor:
+        """The wrong classes are chosen once per photo."""
+        classes, labels = logits.shape[-1], tuning.labels
+        if self.recipe.fooling_loss == "random-class":
+            if "targets" not in tuning.fixed:
+                shifts = torch.stack(
+                    [torch.randint(1, classes, (1,), generator=draw) for draw in tuning.draws]
+                )
+                tuning.fixed["targets"] = (labels[:, None] + shifts.to(labels.device)) % classes
+            return losses.cross_entropy(logits, tuning.fixed["targets"])
+        likeliest = (
+            losses.wrong_logits(logits, labels).mean(1).topk(min(self.recipe.rivals, classes - 1)).indices
+        )
+        return losses.rival_lead(logits, labels, tuning.fixed.setdefault("targets", likeliest))
+
+    def locality(self, tuning: Tuning) -> Tensor:
+        """L_R of Eq. 4: at a random nearby latent, tuning should change nothing."""
+        with torch.no_grad():
+            nearby = self.generator.nearby(
+                tuning.pivots, tuning.labels, tuning.draws, self.recipe.locality_radius
+            )
+            reference = self.distance.describe(self.generator.render(nearby, tuning.weights.untouched))
+        gap = self.distance(self.generator.render(nearby, tuning.weights.tuned), reference)
+        return losses.reconstruction(gap, self.recipe.lpips, self.recipe.mse)

@@ -1,0 +1,193 @@
+"""The rows of a set in the making. Any number of workers share one journal through file locks.
+
+The system drops a lock when its holder dies, so a killed worker leaves nothing to clean up.
+"""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from pydantic import JsonValue
+
+from apt_bench.benchmark.errors import InputError
+from apt_bench.benchmark.files import slug, text_digest, write_atomically
+from apt_bench.benchmark.imageset import ImageSet, write_set
+from apt_bench.benchmark.manifest import MANIFEST_FILE, Settings
+from apt_bench.benchmark.pixels import Pixels, decode_png, pixel_digest
+from apt_bench.benchmark.records import StoredRecord
+from apt_bench.benchmark.rows import Row, encode_rows, read_rows
+
+LOCK_FILE, WORK_FOLDER = ".lock", ".unfinished"
+REMEDY = "Choose another --out, or pass --overwrite to replace it."
+
+
+class RunSettings(StoredRecord):
+    settings: Settings
+
+
+def photo_key(photo_id: str, label: int, original: Pixels) -> str:
+    """Changes with the photo's pixels and label, so a corrected photo never resumes from its old row."""
+    return text_digest(photo_id, label, pixel_digest(original))[:32]
+
+
+def row_key(row: Row) -> str:
+    return photo_key(row.id, row.label, decode_png(row.original))
+
+
+class Journal:
+    def __init__(self, folder: Path, settings: Settings, keys: Sequence[str], overwrite: bool) -> None:
+        self._folder, self._settings, self._keys, self._overwrite = folder, settings, keys, overwrite
+        self._work = folder / WORK_FOLDER
+        self._complete = False
+
+    def finished(self) -> ImageSet | None:
+        """The folder's set, if it holds every photo. Refuses to go on where that would lose other work."""
+        if not (self._folder / MANIFEST_FILE).is_file():
+            return None
+        existing = ImageSet.open(self._folder)
+        if self._conflicts(existing.manifest.settings, "a finished set"):
+            return None
+        try:
+            stored = {row_key(row): row.id for row in existing}
+        except InputError:
+            if self._overwrite:
+                return None
+            raise
+        wanted = set(self._keys)
+        extra = [photo_id for key, photo_id in stored.items() if key not in wanted]
+        if wanted <= stored.keys() and not (extra and self._overwrite):
+            return existing
+        if extra and not self._overwrite:
+            raise InputError(
+                f"{self._folder} holds a finished set of other photos: {len(extra)} of them, such as "
+                f"{extra[0]!r}, are not in this source or have another label or other pixels. {REMEDY}"
+            )
+        for key, row in zip(stored, existing, strict=True):
+            if not self.has(key):
+                self.add(key, row)
+        return None
+
+    @contextmanager
+    def joined(self) -> Iterator[ImageSet | None]:
+        """Registers this worker and yields `finished()`. The last worker to leave a whole set tidies up."""
+        self._refuse_foreign_folder()
+        presence = FileLock(self._work / "workers" / f"{uuid.uuid4().hex}.lock")
+        with self._exclusive():
+            self._adopt_unfinished_work()
+            finished = self.finished()
+            if not finished:
+                RunSettings(settings=self._settings).save(self._work / "settings.json")
+                (self._work / "rows").mkdir(exist_ok=True)
+            presence.acquire()
+        self._complete = finished is not None
+        try:
+            yield finished
+        finally:
+            with self._exclusive():
+                presence.release()
+                if self._complete and not self._others_at_work():
+                    self._tidy()
+
+    def has(self, key: str) -> bool:
+        return self._path(key).is_file()
+
+    def count(self) -> int:
+        """Rows saved so far by all workers."""
+        return min(len(self._keys), len(os.listdir(self._work / "rows")))  # noqa: PTH208 (several times faster)
+
+    def claim(self, key: str, claims: ExitStack, wait: bool) -> bool:
+        """Whether this worker should make the row. The claim lasts until `claims` closes."""
+        if self.has(key):
+            return False
+        lock = FileLock(self._work / "claims" / f"{key}.lock")
+        try:
+            claims.enter_context(lock.acquire(blocking=wait))
+        except Timeout:
+            return False
+        return not self.has(key)
+
+    def add(self, key: str, row: Row) -> None:
+        write_atomically(self._path(key), encode_rows([row], classes=()))
+
+    def row(self, key: str) -> Row:
+        (row,) = read_rows(self._path(key))
+        return row
+
+    def finish(self, unreadable: Mapping[str, str]) -> ImageSet:
+        with self._exclusive():
+            name = slug(self._folder.resolve().name)
+            rows = map(self.row, self._keys)
+            image_set = self.finished() or write_set(self._folder, name, self._settings, rows, unreadable)
+        self._complete = True
+        return image_set
+
+    def _path(self, key: str) -> Path:
+        return self._work / "rows" / f"{key}.parquet"
+
+    def _exclusive(self) -> FileLock:
+        return FileLock(self._folder / LOCK_FILE)
+
+    def _refuse_foreign_folder(self) -> None:
+        """Finishing writes README.md and clears old shards, which must never hit the user's own files."""
+        if self._folder.is_file():
+            raise InputError(f"{self._folder} is a file. Give --out a new or empty folder.")
+        names = {path.name for path in self._folder.glob("*")}
+        if {name for name in names if not name.startswith(".")} and not names & {MANIFEST_FILE, WORK_FOLDER}:
+            raise InputError(
+                f"{self._folder} holds files that are not a set. Give --out a new or empty folder."
+            )
+
+    def _adopt_unfinished_work(self) -> None:
+        path = self._work / "settings.json"
+        if not path.is_file():
+            for orphan in self._work.glob("rows/*.parquet"):
+                orphan.unlink()
+        elif not (any(self._work.glob("rows/*.parquet")) or self._others_at_work()):
+            return  # A run that stopped before its first photo leaves nothing to protect.
+        elif self._conflicts(RunSettings.load(path).settings, "an unfinished set"):
+            if self._others_at_work():
+                raise InputError(
+                    f"Another run with other settings is writing to {self._folder}. Stop it first."
+                )
+            shutil.rmtree(self._work)
+
+    def _conflicts(self, stored: Settings, what: str) -> bool:
+        changes = list(_differences(_comparable(stored), _comparable(self._settings)))
+        if changes and not self._overwrite:
+            listing = "".join(f"\n  {change}" for change in changes)
+            raise InputError(f"{self._folder} holds {what} made with other settings:{listing}\n{REMEDY}")
+        return bool(changes)
+
+    def _others_at_work(self) -> bool:
+        try:
+            for path in self._work.glob("workers/*.lock"):
+                with FileLock(path, blocking=False):
+                    pass
+        except Timeout:
+            return True
+        return False
+
+    def _tidy(self) -> None:
+        for key in self._keys:
+            self._path(key).unlink(missing_ok=True)
+        for partial in [*self._folder.glob(".*.partial"), *self._folder.glob("data/.*.partial")]:
+            partial.unlink()
+        # Rows that remain belong to an interrupted run with a larger limit.
+        if self._overwrite or not any(self._work.glob("rows/*.parquet")):
+            shutil.rmtree(self._work, ignore_errors=True)
+
+
+def _comparable(settings: Settings) -> JsonValue:
+    return settings.model_dump(mode="json") | {"classes": text_digest(settings.classes)[:12]}
+
+
+def _differences(old: JsonValue, new: JsonValue, path: str = "") -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
+    elif old != new:
+        yield f"{path}: was {old}, now {new}"

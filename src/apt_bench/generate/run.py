@@ -1,0 +1,100 @@
+"""`apt-bench generate`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from apt_bench.benchmark.classifier import Classifier
+from apt_bench.benchmark.distance import Distance, load_distance
+from apt_bench.benchmark.errors import InputError
+from apt_bench.benchmark.files import slug
+from apt_bench.benchmark.hardware import keep_freed_memory
+from apt_bench.benchmark.imageset import ImageSet
+from apt_bench.benchmark.manifest import Settings
+from apt_bench.benchmark.models import load_classifier
+from apt_bench.benchmark.notes import note
+from apt_bench.benchmark.photos import PhotoOptions, open_photos
+from apt_bench.benchmark.workspace import Workspace
+from apt_bench.generate import preflight
+from apt_bench.generate.apt import Apt
+from apt_bench.generate.assemble import assemble, tuning_precision
+from apt_bench.generate.batching import Batcher
+from apt_bench.generate.harness import Harness
+from apt_bench.generate.journal import Journal
+from apt_bench.generate.judge import Judge
+from apt_bench.generate.recipe import load_recipe
+from apt_bench.generate.survey import survey
+
+STEPS_WORTH_AN_ESTIMATE = 300
+ALL_PHOTOS = PhotoOptions()
+
+
+def make_set(
+    model: str | nn.Module | Classifier = "resnet50",
+    images: str | Path | None = None,
+    *,
+    recipe: str | Path = "apt",
+    params: Mapping[str, object] | None = None,
+    photos: PhotoOptions = ALL_PHOTOS,
+    seed: int = 0,
+    out: str | Path | None = None,
+    workspace: Workspace | str | Path | None = None,
+    overwrite: bool = False,
+    allow_low_accuracy: bool = False,
+    batch_size: int | None = None,
+    distance: Distance | None = None,
+) -> ImageSet:
+    """Edits `images` (default: the bundled photos) until `model` fails, and stores the set.
+
+    The same call resumes an interrupted run, and joins one that is under way.
+    `seed` also draws `photos.per_class`.
+    """
+    chosen, recipe_name = load_recipe(recipe, params), slug(Path(recipe).stem.lower())
+    workspace = workspace if isinstance(workspace, Workspace) else Workspace.at(workspace)
+    classifier = load_classifier(model)
+    if not classifier.differentiable:
+        raise InputError(
+            f"{classifier.name} has no gradients, so it can only be scored. Generate with its PyTorch form."
+        )
+    source = open_photos(images, classifier.classes, replace(photos, seed=seed))
+    name = "-".join(map(slug, [recipe_name, classifier.name, *([source.name] if images else [])]))
+    folder = Path(out).expanduser() if out else workspace.set_folder(name[:200])
+
+    device, distance = classifier.device, distance or load_distance()
+    attack = assemble(recipe_name, chosen, classifier.classes, distance, device, workspace.cache)
+    found = survey(source, preflight.MOST_FOR_ACCURACY)
+    settings = Settings(
+        recipe_name=attack.name,
+        recipe=attack.settings,
+        seed=seed,
+        source_model=classifier.identity,
+        networks=attack.networks,
+        classes=classifier.classes,
+    )
+    journal = Journal(folder, settings, list(found.keys.values()), overwrite)
+    with journal.joined() as finished:
+        if finished:
+            note(f"{folder} is already finished, with {len(finished)} photos.")
+            return finished
+        keep_freed_memory()
+        if not allow_low_accuracy:
+            preflight.check_accuracy(classifier, found.sample, source.label_advice)
+        attacked = classifier.optimized(tuning_precision(chosen, device))
+        preflight.check_gradient(attacked)
+        _announce(attack, attacked, len(found.keys) - journal.count())
+        judge = Judge(classifier, distance.on(device), attack.bound)
+        Harness(attack, attacked, judge, Batcher(device, batch_size), seed).fill(journal, source, found.keys)
+        return journal.finish(found.unreadable)
+
+
+def _announce(attack: Apt, classifier: Classifier, photos: int) -> None:
+    note(f"Editing {photos} photos for {classifier.name} on {classifier.device}, in {classifier.precision}.")
+    if photos * (attack.recipe.steps + attack.recipe.inversion_steps) >= STEPS_WORTH_AN_ESTIMATE:
+        seconds = preflight.seconds_per_photo(attack, classifier)
+        if (hours := photos * seconds / 3600) >= 1:
+            note(
+                f"This may take up to {hours:,.1f} hours at one photo at a time ({seconds:,.0f} s each). "
+                "Ctrl-C is safe: the same command resumes."
+            )

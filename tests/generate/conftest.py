@@ -1,0 +1,28 @@
+from functools import partial
+
+import pytest
+import tiny
+
+from apt_bench.generate.run import make_set
+
+
+@pytest.fixture(scope="session")
+def generator(tmp_path_factory):
+    return tiny.generator_folder(tmp_path_factory.mktemp("generators") / "tiny-vae")
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return tiny.photo_folder(tmp_path / "photos")
+
+
+@pytest.fixture
+def params(generator):
+    return {"generator": generator, "steps": 2, "views": 2, "rate": 3e-3, "precision": "fp32"}
+
+
+@pytest.fixture
+def make(tmp_path, photos, params):
+    """`make_set` on tiny networks."""
+    defaults = {"model": tiny.classifier(), "images": photos, "params": params, "out": tmp_path / "set"}
+    return partial(make_set, distance=tiny.distance(), **defaults)

@@ -1,0 +1,255 @@
+import errno
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from PIL import Image
+from torch import nn
+
+from apt_bench.benchmark.errors import EnvironmentFailure, InputError
+from apt_bench.benchmark.imageset import ImageSet
+from apt_bench.benchmark.photos import PhotoOptions
+from apt_bench.benchmark.pixels import decode_png
+from apt_bench.evaluate.scoring import score
+from apt_bench.generate.apt import Apt
+from apt_bench.generate.journal import Journal
+from apt_bench.generate.judge import after_blur, after_jpeg, to_tensor
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The size of each batch that reaches the attack."""
+    sizes, attack = [], Apt.__call__
+
+    def counted(self, classifier, images, labels, seeds):
+        sizes.append(len(images))
+        return attack(self, classifier, images, labels, seeds)
+
+    monkeypatch.setattr(Apt, "__call__", counted)
+    return sizes
+
+
+def mislabel(path):
+    wrong = path.parents[1] / next(name for name in tiny.CLASSES if name != path.parent.name)
+    wrong.mkdir(exist_ok=True)
+    path.rename(wrong / path.name)
+
+
+def test_rows_say_what_the_stored_pixels_do(make, photos, params):
+    mislabel(next(photos.glob("*/0.png")))
+    image_set = make(params=params | {"steps": 4})
+    model, distance = tiny.classifier(), tiny.distance()
+    assert image_set.manifest.counts["skipped"] == 1
+    assert image_set.manifest.counts["fooled"] >= 2
+    (result,) = score(model, [image_set])
+    for row, clean, edited in zip(
+        image_set, result.clean.predictions, result.edited.predictions, strict=True
+    ):
+        assert row.status == (
+            "skipped" if clean != row.label else "fooled" if edited != row.label else "resisted"
+        )
+        original, edit = decode_png(row.original), decode_png(row.image)
+        gap = distance(to_tensor([edit], CPU), distance.describe(to_tensor([original], CPU)))
+        assert row.distance == pytest.approx(gap.distance.item(), abs=1e-6)
+        assert row.distance <= 0.2
+        if row.status == "skipped":
+            assert row.image == row.original
+        else:
+            degraded = model.predict([after_jpeg(edit), after_blur(edit)])
+            assert [row.fooled_after_jpeg, row.fooled_after_blur] == [
+                guess != row.label for guess in degraded
+            ]
+
+
+def test_an_edit_past_the_bound_is_stored_unedited(make, monkeypatch):
+    monkeypatch.setattr(Apt, "__call__", lambda self, classifier, images, labels, seeds: 1 - images)
+    assert [(row.status, row.image == row.original, row.distance) for row in make()] == [
+        ("resisted", True, 0)
+    ] * 4
+
+
+def test_a_change_that_rounding_removes_is_no_success(make, monkeypatch):
+    class Fraction(nn.Module):
+        def forward(self, x):
+            levels = (x * 0.25 + 0.5) * 255
+            off_grid = (levels - levels.round()).abs().mean((1, 2, 3))
+            return torch.stack([0.1 + 0 * off_grid, off_grid + 1e-4 * x.mean((1, 2, 3))], 1)
+
+    def nudge(self, classifier, images, labels, seeds):
+        assert classifier(images + 0.3 / 255).argmax(1).tolist() == [1]
+        return images + 0.3 / 255
+
+    monkeypatch.setattr(Apt, "__call__", nudge)
+    base = tiny.classifier(classes=("ant", "bee"))
+    whole = tiny.PREPROCESSING.model_copy(update={"resize": 256, "size": 256})
+    model = replace(
+        base, network=Fraction(), identity=base.identity.model_copy(update={"preprocessing": whole})
+    )
+    images = tiny.photo_folder(make.keywords["out"].with_name("two"), 1, model)
+    assert [row.status for row in make(model=model, images=images)] == ["resisted"]
+
+
+def test_each_photo_starts_from_untouched_weights(make, photos, tmp_path):
+    *_, last = make()
+    for path in photos.glob("*/*.png"):
+        if not last.id.endswith(path.stem):
+            path.unlink()
+    assert list(make(out=tmp_path / "alone")) == [last]
+
+
+def test_batches_match_single_photos(make, params, tmp_path, calls):
+    # A low margin makes photos leave the batch at different steps.
+    early = params | {"steps": 4, "stop_margin": 0.05, "locality": 1.0}
+    single, batched = make(params=early), make(params=early, out=tmp_path / "batched", batch_size=4)
+    assert calls == [1, 1, 1, 1, 4]
+    for one, other in zip(single, batched, strict=True):
+        original, edit, twin = (
+            decode_png(png).astype(float) for png in (one.original, one.image, other.image)
+        )
+        assert one.status == other.status
+        assert np.abs(edit - twin).mean() < 0.05 * np.abs(edit - original).mean()
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved(make, monkeypatch, calls):
+    attack = Apt.__call__
+
+    def small_card(self, classifier, images, labels, seeds):
+        if len(images) > 2:
+            raise torch.OutOfMemoryError
+        return attack(self, classifier, images, labels, seeds)
+
+    monkeypatch.setattr(Apt, "__call__", small_card)
+    assert len(make(batch_size=4)) == 4
+    assert calls == [2, 2]
+
+
+def test_repeating_a_finished_run_does_nothing(make, calls):
+    first = make()
+    assert make().manifest == first.manifest
+    assert make(photos=PhotoOptions(limit=2)).manifest == first.manifest
+    assert len(calls) == 4
+    assert {path.name for path in first.folder.iterdir()} - {".lock"} == {
+        "README.md",
+        "data",
+        "manifest.json",
+    }
+
+
+def test_a_larger_limit_extends_the_set(make, calls, tmp_path):
+    make(photos=PhotoOptions(limit=2))
+    extended = make()
+    assert len(calls) == 4
+    assert extended.manifest.digest == make(out=tmp_path / "whole").manifest.digest
+    assert len(list(extended.folder.glob("data/*"))) == 1
+
+
+def test_other_settings_are_refused_with_the_difference(make, params):
+    first = make()
+    with pytest.raises(InputError, match=r"(?s)recipe.steps: was 2, now 1.*seed: was 0, now 5.*--overwrite"):
+        make(params=params | {"steps": 1}, seed=5)
+    with pytest.raises(InputError, match=r"source_model\.weights"):
+        make(model=tiny.classifier(1))
+    assert ImageSet.open(first.folder).manifest == first.manifest
+    replaced = make(seed=5, overwrite=True)
+    replaced.verify()
+    assert replaced.manifest.digest != first.manifest.digest
+
+
+def test_a_changed_photo_never_keeps_its_old_row(make, photos, calls):
+    make()
+    path = next(photos.glob("*/0.png"))
+    changed = tiny.photo(0) // 2 * 2
+    Image.fromarray(changed).save(path)
+    with pytest.raises(InputError, match="other photos"):
+        make()
+    (row,) = (row for row in make(overwrite=True) if row.id.endswith("/0"))
+    assert np.array_equal(decode_png(row.original), changed)
+    assert len(calls) == 5
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
+def test_an_interruption_costs_only_the_photo_in_flight(make, monkeypatch, calls, tmp_path, fault):
+    add = Journal.add
+
+    def failing(self, key, row):
+        if len(calls) == 3:
+            raise fault
+        add(self, key, row)
+
+    monkeypatch.setattr(Journal, "add", failing)
+    with pytest.raises(type(fault)):
+        make()
+    with pytest.raises(InputError, match="unfinished set made with other settings"):
+        make(seed=1)
+    resumed = make()
+    assert len(calls) == 5
+    assert resumed.manifest.digest == make(out=tmp_path / "whole").manifest.digest
+
+
+def test_a_non_finite_loss_costs_only_its_photo(make, monkeypatch, calls):
+    loss = Apt.loss
+    monkeypatch.setattr(Apt, "loss", lambda *args: loss(*args) * (torch.nan if len(calls) == 2 else 1))
+    with pytest.raises(EnvironmentFailure, match="not finite on 1 photos"):
+        make()
+    assert len(make()) == 4
+    assert len(calls) == 5
+
+
+def test_an_unreadable_photo_is_named_counted_and_passed_over(make, photos, capsys):
+    broken = next(photos.iterdir()) / "broken.jpg"
+    broken.write_bytes(b"not a photo")
+    manifest = make().manifest
+    assert (manifest.n, list(manifest.unreadable)) == (4, [f"{broken.parent.name}/broken"])
+    assert "broken" in capsys.readouterr().err
+
+
+def test_accuracy_near_chance_stops_the_run(make, tmp_path, calls):
+    images = tiny.photo_folder(tmp_path / "many", 20)
+    for path in list(images.glob("*/*.png")):
+        mislabel(path)
+    with pytest.raises(InputError, match=r"0 of 20 .* near chance"):
+        make(images=images)
+    assert make(images=images, seed=1, allow_low_accuracy=True).manifest.counts["skipped"] == 20
+    assert not calls
+
+
+@pytest.mark.parametrize("hide", [torch.Tensor.detach, torch.Tensor.round])
+def test_a_model_that_hides_its_gradient_is_refused(make, hide):
+    model = tiny.classifier()
+    model.network.register_forward_pre_hook(lambda _, inputs: hide(inputs[0]))
+    with pytest.raises(InputError, match="differentia"):
+        make(model=model)
+
+
+def test_a_folder_of_other_files_is_left_alone(make, tmp_path):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "README.md").write_text("mine")
+    with pytest.raises(InputError, match="not a set"):
+        make()
+    assert [path.read_text() for path in (tmp_path / "set").iterdir()] == ["mine"]
+
+
+def test_the_manifest_holds_no_local_path(make, photos, tmp_path_factory):
+    (next(photos.iterdir()) / "broken.jpg").write_bytes(b"not a photo")
+    assert str(tmp_path_factory.getbasetemp()) not in (make().folder / "manifest.json").read_text()
+
+
+def test_bad_input_gets_one_message_and_status_2(cli, tmp_path, photos):
+    shutil.rmtree(photos)
+    photos.mkdir()
+    for args, expected in [
+        (["--images", tmp_path / "absent"], "absent"),
+        (["--images", photos], "photos"),
+        (["--model", "resnet5O"], "resnet50"),
+        (["--param", "step=3"], "steps"),
+        (["--param", "distance=-1"], "distance"),
+        (["--recipe", "nonesuch"], "paper"),
+    ]:
+        run = cli("generate", *args)
+        assert (run.status, run.out, run.err.count("Error")) == (2, "", 1), run.err
+        assert expected in run.err
