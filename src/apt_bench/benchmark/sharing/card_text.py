@@ -124,4 +124,5 @@ def _credits(credits: Credits) -> str:
 def _link(text: str, url: str | None) -> str:
     if url is None or not is_web_address(url):
         return markdown_text(text)
-    return f"[{markdown_text(text)}]({quote(url, safe=':/?=&#%@+,;')})"
+    address = quote(url, safe=":/?=&#%@+,;")
+    return f"<{address}>" if text == address else f"[{markdown_text(text)}]({address})"
