@@ -1,0 +1,117 @@
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+import tiny
+import torch
+
+from apt_bench.benchmark.classifier import Classifier
+from apt_bench.benchmark.errors import EnvironmentFailure
+
+
+@pytest.fixture(scope="session")
+def _server():
+    state = SimpleNamespace(content=None, requests=0)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            state.requests += 1
+            self.send_response(404 if state.content is None else 200)
+            self.end_headers()
+            self.wfile.write(state.content or b"")
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        state.url = f"http://127.0.0.1:{server.server_port}/inception.pth"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield state
+        server.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def inception_server(_server, monkeypatch, tmp_path):
+    """Stands in for the home of the Inception file. It answers 404 until given `content`."""
+    _server.content, _server.requests = None, 0
+    monkeypatch.setattr("apt_bench.evaluate.fid.WEIGHTS_URL", _server.url)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    return _server
+
+
+@pytest.fixture(autouse=True)
+def _clip_out_of_reach(monkeypatch):
+    def load_clip():
+        raise EnvironmentFailure("Could not download CLIP.")
+
+    monkeypatch.setattr("apt_bench.evaluate.report.load_clip", load_clip)
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """24 rows, made for `tiny.classifier(0)`. Shared, so tests must not change it."""
+    return tiny.image_set(tmp_path_factory.mktemp("sets") / "small", 24)
+
+
+@pytest.fixture(scope="session")
+def other(tmp_path_factory):
+    """Other edits of the first 12 originals of `small`."""
+    return tiny.image_set(tmp_path_factory.mktemp("sets") / "other", 12, seed=1)
+
+
+@pytest.fixture(scope="session")
+def large(tmp_path_factory):
+    """120 rows in three shards."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("apt_bench.benchmark.imageset.ROWS_PER_SHARD", 50)
+        return tiny.image_set(tmp_path_factory.mktemp("sets") / "large", 120)
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The size of every batch that any classifier scores."""
+    sizes, score = [], Classifier.score
+
+    def counting(self, prepared):
+        sizes.append(len(prepared))
+        return score(self, prepared)
+
+    monkeypatch.setattr(Classifier, "score", counting)
+    return sizes
+
+
+@pytest.fixture
+def factory(tmp_path):
+    """Writes `tiny.network(seed)` as a user's file and returns its `--model`. `extra` may change `model`."""
+
+    def write(seed=0, extra="pass"):
+        path = tmp_path / f"net{seed}.py"
+        path.write_text(
+            "import os, pathlib, time, tiny, torch\n"
+            "def build():\n"
+            f"    model = tiny.network({seed})\n"
+            "    model.classes, model.preprocess = tiny.CLASSES, tiny.PREPROCESSING\n"
+            f"    {extra}\n"
+            "    return model\n"
+        )
+        return f"{path}:build"
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def inception_file(tmp_path_factory):
+    """Random weights that keep the signal alive through the layers."""
+    from unittest import mock
+
+    from torch_fidelity import FeatureExtractorInceptionV3 as Inception
+
+    with torch.random.fork_rng(), mock.patch("torch.load"), mock.patch.object(Inception, "load_state_dict"):
+        torch.manual_seed(0)
+        state = Inception("random", ["2048"], "unread").state_dict()
+    path = tmp_path_factory.mktemp("fid") / "inception.pth"
+    torch.save({key: value * 6**0.5 if "conv." in key else value for key, value in state.items()}, path)
+    return path

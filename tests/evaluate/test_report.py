@@ -1,0 +1,185 @@
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import torch_fidelity
+from hypothesis import given
+from hypothesis import strategies as st
+from torch_fidelity.metric_fid import fid_features_to_statistics
+
+from apt_bench.benchmark.classes import imagenet_classes
+from apt_bench.benchmark.clip import Clip, class_embeddings
+from apt_bench.benchmark.errors import InputError
+from apt_bench.benchmark.imageset import write_set
+from apt_bench.benchmark.pixels import decode_png, encode_png
+from apt_bench.evaluate.clip_figures import clip_figures
+from apt_bench.evaluate.fid import WEIGHTS_FILE, Inception, Moments
+from apt_bench.evaluate.report import measure_set
+
+
+@pytest.fixture
+def clip(monkeypatch, tmp_path):
+    import open_clip
+
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = open_clip.CLIP(
+            16,
+            {"image_size": 32, "patch_size": 16, "width": 16, "head_width": 8, "layers": 1},
+            {"width": 16, "heads": 2, "layers": 1},
+        )
+    monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path / name)
+    return Clip(model, open_clip.tokenize, "tiny-clip", tiny.PREPROCESSING)
+
+
+@pytest.fixture
+def few(small, tmp_path, monkeypatch):
+    """Four rows that get an FID. Here and in torch-fidelity, it is on Inception's first block for speed."""
+    monkeypatch.setattr("apt_bench.evaluate.report.MIN_FID_PAIRS", 4)
+    monkeypatch.setattr(
+        torch_fidelity.FeatureExtractorInceptionV3, "get_default_feature_layer_for_metric", lambda _: "64"
+    )
+    return write_set(tmp_path / "few", "few", small.manifest.settings, list(small)[:4])
+
+
+def test_figures_from_rows_leave_out_skipped_ones(small, tmp_path, workspace):
+    black, grey = (encode_png(np.full((256, 256, 3), value, np.uint8)) for value in (0, 51))
+    row = replace(next(iter(small)), original=grey, image=black, fooled_after_blur=False)
+    rows = [
+        replace(row, id="a", status="fooled", distance=0.2, local_distance=0.5, fooled_after_jpeg=True),
+        replace(row, id="b", status="fooled", distance=0.1, local_distance=0.3, fooled_after_jpeg=False),
+        replace(row, id="c", status="resisted", distance=0.06, local_distance=0.1, fooled_after_jpeg=False),
+        replace(row, id="d", status="skipped", image=grey, distance=0, fooled_after_jpeg=False),
+    ]
+    report = measure_set(write_set(tmp_path / "set", "set", small.manifest.settings, rows))
+    assert (report.edited, report.max_distance, report.max_local_distance) == (3, 0.2, 0.5)
+    assert (report.lpips, report.local_distance) == pytest.approx((0.12 - 0.2**2, 0.3))
+    rates = (report.success_rate, report.success_after_jpeg, report.success_after_blur)
+    assert rates == pytest.approx((2 / 3, 1 / 3, 0))
+    assert workspace.store.reports() == [report]
+
+
+def test_every_blank_figure_has_a_reason(small, tmp_path, clip, monkeypatch):
+    monkeypatch.setattr("apt_bench.evaluate.report.load_clip", lambda: clip)
+    skipped = [row for row in small if row.status == "skipped"][:1]
+    report = measure_set(write_set(tmp_path / "set", "set", small.manifest.settings, skipped))
+    assert set(report.blank) == {name for name, value in report if value is None}
+    assert {"lpips", "clip_similarity", "clip_top5", "fid"} < set(report.blank)
+    assert "100 pairs, and the set has 1" in report.blank["fid"]
+
+
+def test_clip_is_filled_in_later_and_then_not_loaded_again(small, clip, monkeypatch):
+    blank = measure_set(small)
+    assert blank.clip_similarity is None and blank.blank["clip_similarity"] == "Could not download CLIP."
+    loads = []
+    monkeypatch.setattr("apt_bench.evaluate.report.load_clip", lambda: loads.append(1) or clip)
+    report = measure_set(small)
+    assert measure_set(small) == report and len(loads) == 1
+    assert "clip_similarity" not in report.blank and report.networks == {"clip": "tiny-clip"}
+
+    clean, edited = (
+        clip.embed_images([decode_png(getattr(r, c)) for r in small]) for c in ("original", "image")
+    )
+    edits = [row.status != "skipped" for row in small]
+    assert report.clip_similarity == pytest.approx((clean * edited).sum(1)[edits].mean().item(), abs=1e-5)
+    prompts, labels = class_embeddings(clip, tiny.CLASSES), np.array([row.label for row in small])
+    for figure, features in ((report.clip_top1, edited), (report.clip_top1_clean, clean)):
+        assert figure == ((features @ prompts.T).argmax(1).numpy() == labels).mean()
+
+
+def test_a_crash_in_a_metric_leaves_it_blank(small, monkeypatch):
+    monkeypatch.setattr("apt_bench.evaluate.report.load_clip", lambda: 1 / 0)
+    assert measure_set(small).blank["clip_top1"].startswith("ZeroDivisionError")
+
+
+def test_classes_with_one_prompt_count_as_one(small, tmp_path, clip, monkeypatch):
+    row = next(iter(small))
+    seen = clip.embed_images([decode_png(row.original)])[0]
+    closeness = {"missile": 1.0, "sunglasses": 0.9, "tench": 0.8, "goldfish": 0.7, "hen": 0.6, "ostrich": 0.5}
+    monkeypatch.setattr(
+        "apt_bench.evaluate.clip_figures.name_embeddings",
+        lambda _, names: torch.stack([seen * closeness.get(name, 0) for name in names]),
+    )
+    settings = small.manifest.settings.model_copy(update={"classes": imagenet_classes()})
+    rows = [replace(row, id=str(label), label=label) for label in (657, 744, 837, 8, 9)]
+    values, _ = clip_figures(clip, write_set(tmp_path / "set", "set", settings, rows))
+    assert (values["clip_top1_clean"], values["clip_top5_clean"]) == (2 / 5, 4 / 5)
+
+
+def test_fid_equals_torch_fidelitys(few, inception_file):
+    class Column(torch.utils.data.Dataset):
+        def __init__(self, name):
+            self.images = [torch.from_numpy(decode_png(getattr(row, name))).permute(2, 0, 1) for row in few]
+
+        def __len__(self):
+            return len(self.images)
+
+        def __getitem__(self, index):
+            return self.images[index]
+
+    expected = torch_fidelity.calculate_metrics(
+        input1=Column("original"),
+        input2=Column("image"),
+        fid=True,
+        feature_extractor_weights_path=inception_file,
+        cuda=False,
+        save_cpu_ram=True,
+        verbose=False,
+    )[torch_fidelity.KEY_METRIC_FID]
+    report = measure_set(few, fid_weights=inception_file)
+    assert expected > 0.01 and report.fid == pytest.approx(expected, rel=1e-4)
+    assert "inception-v3-compat" in report.networks["fid"] and "299 px" in report.networks["fid"]
+
+
+@given(st.integers(2, 20), st.integers(1, 7), st.sampled_from([0, 1e6]))
+def test_streamed_statistics_equal_torch_fidelitys_at_any_batch_size(count, size, offset):
+    features = torch.randn(count, 6, generator=torch.Generator().manual_seed(count)).double() + offset
+    moments = Moments()
+    for batch in features.split(size):
+        moments.add(batch)
+    for name, expected in fid_features_to_statistics(features).items():
+        np.testing.assert_allclose(moments.statistics()[name], expected, atol=1e-8)
+
+
+def test_a_small_set_has_no_fid_and_tries_no_download(small, inception_server):
+    assert measure_set(small).blank["fid"] == "FID needs at least 100 pairs, and the set has 24."
+    assert inception_server.requests == 0
+
+
+def test_a_blank_fid_is_filled_in_once_the_file_downloads(few, inception_server, inception_file, tmp_path):
+    cached = tmp_path / "torch" / "hub" / "checkpoints" / WEIGHTS_FILE
+    for inception_server.content in (None, b"<html>Log in</html>"):
+        assert "--fid-weights" in measure_set(few).blank["fid"] and not cached.exists()
+    inception_server.content = inception_file.read_bytes()
+    report = measure_set(few)
+    assert report.fid > 0 and "fid" not in report.blank and cached.is_file()
+    assert measure_set(few) == report and inception_server.requests == 3
+
+    weights = torch.load(cached)
+    weights["Conv2d_1a_3x3.conv.weight"] *= 2
+    torch.save(weights, cached)
+    assert measure_set(few, fid_weights=cached).fid == pytest.approx(4 * report.fid, rel=1e-3)
+
+
+def test_a_slow_failure_is_not_waited_for_on_every_run(few, inception_server, monkeypatch, workspace):
+    monkeypatch.setattr("apt_bench.evaluate.backoff.LONG_WAIT_SECONDS", 0)
+    measure_set(few)
+    assert "next try" in measure_set(few).blank["fid"] and inception_server.requests == 1
+    os.utime(workspace.cache / "unreachable" / "fid", (0, 0))
+    measure_set(few)
+    assert inception_server.requests == 2
+
+
+def test_fid_weights_are_never_unpickled_freely(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    for content in ({"fc.weight": Trap()}, {"fc.weight": torch.ones(1000, 2048)}):
+        torch.save(content, tmp_path / "weights.pth")
+        with pytest.raises(InputError, match="does not hold the weights"):
+            Inception.from_file(tmp_path / "weights.pth")
+    assert not (tmp_path / "ran").exists()
