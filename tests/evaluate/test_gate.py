@@ -32,7 +32,9 @@ def result(edited, clean=None, model=FIRST, digest="0"):
     )
     return Result(
         model=model,
-        set=SetInfo(name="set", digest=digest * 64, n=n, classes=5, recipe_name="apt", source_model=SOURCE),
+        set=SetInfo(
+            name="set", digest=digest * 64, n=n, classes="c" * 64, recipe_name="apt", source_model=SOURCE
+        ),
         precision="fp32",
         versions={},
         ids=[str(index) for index in range(n)],

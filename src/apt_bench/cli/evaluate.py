@@ -1,6 +1,7 @@
 """`apt-bench eval`."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -70,17 +71,20 @@ def command(
     if fid_weights and not set_metrics:
         raise InputError("--no-set-metrics leaves out FID. Drop it, or drop --fid-weights.")
     if not attack:
-        photo_flags = {"--images": images, "--labels": labels, "--label-base": label_base, "--split": split}
-        size_flags = {"--limit": limit, "--per-class": per_class}
-        recipe_flags = {
+        attack_flags = {
+            "--images": images,
+            "--labels": labels,
+            "--label-base": label_base,
+            "--split": split,
+            "--limit": limit,
+            "--per-class": per_class,
             "--recipe": None if recipe == "apt" else recipe,
             "--param": param,
             "--seed": seed or None,
+            "--overwrite": overwrite or None,
+            "--allow-low-accuracy": allow_low_accuracy or None,
         }
-        switches = {"--overwrite": overwrite or None, "--allow-low-accuracy": allow_low_accuracy or None}
-        _refuse_unused(
-            photo_flags | size_flags | recipe_flags | switches, "--attack, which makes a fresh set"
-        )
+        _refuse_unused(attack_flags, "--attack, which makes a fresh set")
     models = _paired(model or [], checkpoint=checkpoint, classes=classes, preprocess=preprocess, name=name)
     baseline_model, baseline_results = _baseline(
         baseline or [], baseline_checkpoint, baseline_classes, baseline_preprocess
@@ -172,6 +176,6 @@ def _baseline(
     return (values[0], ModelOptions(checkpoint=checkpoint, classes=classes, preprocess=preprocess)), []
 
 
-def _refuse_unused(options: dict[str, object], needed: str) -> None:
+def _refuse_unused(options: Mapping[str, object], needed: str) -> None:
     if given := [flag for flag, value in options.items() if value is not None]:
         raise InputError(f"{', '.join(given)} would have no effect without {needed}.")

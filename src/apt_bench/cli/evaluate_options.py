@@ -13,7 +13,7 @@ def _repeated(flag: str, metavar: str, text: str) -> object:
 Sets = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[SET]...",
+        metavar="SET",
         help="A set's name or folder, v1, or OWNER/NAME[@REVISION]. Default: every set in the workspace, "
         "else the bundled sample.",
         show_default=False,

@@ -105,7 +105,7 @@ def _paired_test(result: Result, baseline: Result, rule: str, side: str, caveat:
     finding = (
         f"{side} accuracy {ours.mean():.4g} is {'worse than' if worse else 'not found worse than'} the "
         f"{theirs.mean():.4g} of {baseline.model.name} "
-        f"({lost} photos lost, {gained} gained, p = {p:.2g}{caveat})"
+        f"(photos lost: {lost}, gained: {gained}, p = {p:.2g}{caveat})"
     )
     return Check(result, rule, not worse, finding)
 
