@@ -11,11 +11,11 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 
 _MARKDOWN = re.compile(
     r"""
-    [\\`*\[\]<>|~&$#!@:{}]
+    [\\`*\[\]<>|~&$#!@{}]
+    | :(?=\S)                       # addresses and emoji
     | (?<![^\W_])_ | _(?![^\W_])    # an underscore inside a word is no emphasis
     | ^[-+=]                        # lists and underlined headings
     | (?<=www)\.                    # GitHub links bare addresses
-    | (?<=\d)[.)](?=\s|$)           # numbered lists
     """,
     re.VERBOSE | re.IGNORECASE,
 )
@@ -48,7 +48,8 @@ def terminal_text(text: str) -> str:
 
 def markdown_text(text: str) -> str:
     """For a paragraph, a table cell or a link's text, but not for a code span."""
-    return _MARKDOWN.sub(r"\\\g<0>", terminal_text(text).strip())
+    escaped = _MARKDOWN.sub(r"\\\g<0>", terminal_text(text).strip())
+    return re.sub(r"^(\d+)([.)])(?=\s|$)", r"\1\\\2", escaped)  # numbered lists
 
 
 def latex_text(text: str) -> str:
