@@ -1,0 +1,45 @@
+"""Who took a photo, and under which licence."""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from apt_bench.benchmark.markup import terminal_text
+from apt_bench.benchmark.rows import Row
+
+_NO_LICENCE = re.compile(
+    r"\W*(none|null|nan|n/?a|unknown|unlicen[sc]ed)?\W*"
+    r"|.*(rights reserved|proprietary|private|confidential).*",
+    re.IGNORECASE | re.DOTALL,
+)
+_CREATIVE_COMMONS = re.compile(r"https?://creativecommons\.org/licenses/([a-z-]+)/(\d\.\d)/?")
+
+
+@dataclass(frozen=True)
+class Credit:
+    author: str | None
+    page: str | None
+    """An http(s) address, as is `license_page`."""
+    license: str | None
+    license_page: str | None
+
+    @classmethod
+    def of(cls, row: Row) -> Self:
+        licence = row.license or ""
+        if known := _CREATIVE_COMMONS.fullmatch(licence):
+            licence = f"CC {known[1].upper()} {known[2]}"
+        author = terminal_text(row.author or "")
+        return cls(author or None, _link(row.page), terminal_text(licence) or None, _link(row.license))
+
+    @property
+    def text(self) -> str:
+        return ", ".join(filter(None, [self.author and f"Photo by {self.author}", self.license, self.page]))
+
+
+def declares_licence(licence: str | None) -> bool:
+    return not _NO_LICENCE.fullmatch(licence or "")
+
+
+def _link(address: str | None) -> str | None:
+    is_web = address and address.isprintable() and re.fullmatch(r"https?://\S+", address, re.IGNORECASE)
+    return address if is_web else None

@@ -1,0 +1,1 @@
+"""One model on one set, photo by photo and class by class."""
