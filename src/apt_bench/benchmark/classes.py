@@ -2,6 +2,7 @@
 
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 
 Classes = tuple[str, ...]
 
@@ -22,4 +23,4 @@ def display_names(classes: Classes) -> list[str]:
 def _timm_table(name: str) -> list[str]:
     """Read as a file, because importing timm imports torch."""
     path = metadata.distribution("timm").locate_file(f"timm/data/_info/{name}")
-    return path.read_text("utf-8").splitlines()
+    return Path(str(path)).read_text("utf-8").splitlines()

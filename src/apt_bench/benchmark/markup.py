@@ -67,7 +67,7 @@ def csv_text(text: str) -> str:
 def _latex_character(character: str) -> str:
     if character.isascii() or character in _LATEX:
         return _LATEX.get(character, character)
-    letter, *accents = unicodedata.normalize("NFD", character)
+    letter, *accents = list(unicodedata.normalize("NFD", character))
     if letter.isascii() and letter.isalpha() and len(accents) == 1 and accents[0] in _LATEX_ACCENTS:
         return f"\\{_LATEX_ACCENTS[accents[0]]}{{{letter}}}"
     return f"(U+{ord(character):04X})"
