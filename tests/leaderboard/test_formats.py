@@ -94,7 +94,7 @@ def test_the_terminal_table_fits_and_drops_no_column(store, width):
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
 def test_latex_compiles_with_any_name(filled, store, tmp_path, cli):
-    for name in (r"\input{absent} & 100% $x^2_#~", "[1cm]", "*", "Jörg Šimůnek 模型 \x1b[1m \"'`<|>^^M"):
+    for name in (r"\input{absent} & 100% $x^2_#~", "[1cm]", "*", "möbius šum ů 模型 \x1b[1m \"'`<|>^^M"):
         put(store, name, set_info("odd_name", source=name + "}"), 10)
     assert cli("leaderboard", "--out", tmp_path / "table.tex").status == 0
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "-draftmode", "table.tex"]

@@ -26,8 +26,8 @@ def photos_in(html):
 
 def test_only_licensed_photos_are_shown_and_only_web_links(workspace, store, tmp_path, cli):
     changes = [
-        {"license": None, "author": "Private Person"},
-        {"license": "© Acme, All Rights Reserved"},
+        {"license": None, "author": "private-author"},
+        {"license": "© All Rights Reserved"},
         {"page": "javascript:alert(1)", "license": "file:///licence.txt"},
         {},  # skipped, so it holds no edit
         {},
@@ -44,7 +44,7 @@ def test_only_licensed_photos_are_shown_and_only_web_links(workspace, store, tmp
     html, rows = site(), list(edits)
     expected = [decode_png(png) for index in (2, 4) for png in (rows[index].image, rows[index].original)]
     assert np.array_equal(photos_in(html), expected)
-    assert "Private Person" not in html
+    assert "private-author" not in html
     links = set(re.findall(r'<a href="([^#][^"]*)"', html))
     assert links == {"https://example.org/4", "https://creativecommons.org/licenses/by/2.0/"}
     assert len(photos_in(site("--gallery", 1))) == 2

@@ -77,7 +77,7 @@ def test_ordinary_names_stay_readable():
     assert {escape("resnet50.a1_in1k") for escape in (terminal_text, markdown_text, csv_text)} == {
         "resnet50.a1_in1k"
     }
-    assert latex_text("Jörg_1") == r"J\"{o}rg\_1"
+    assert latex_text("möbius_1") == r"m\"{o}bius\_1"
 
 
 def outputs(name):

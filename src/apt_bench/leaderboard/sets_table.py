@@ -42,7 +42,7 @@ def sets_table(board: Board) -> Table:
     rows = [
         [Cell("Made for"), *(Cell(board.source_label(scored)) for scored in sets)],
         [Cell("Recipe"), *(Cell(scored.info.recipe_name) for scored in sets)],
-        [Cell("Digest"), *(Cell(scored.info.digest[:12]) for scored in sets)],
+        [Cell("Digest"), *(Cell(scored.info.digest[:8]) for scored in sets)],
         [Cell("Photos"), *(Cell(f"{scored.info.n:,}") for scored in sets)],
         *([Cell(figure.title), *(_cell(scored, figure) for scored in sets)] for figure in FIGURES),
     ]
