@@ -1,1 +1,54 @@
-"""Measure how image classifiers hold up against edits that keep a photo's class."""
+"""Measure how image classifiers hold up against edits that keep a photo's class.
+
+Names load on first use, so that importing the package does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from apt_bench.benchmark.errors import EnvironmentFailure as EnvironmentFailure
+    from apt_bench.benchmark.errors import InputError as InputError
+    from apt_bench.benchmark.imageset import ImageSet as ImageSet
+    from apt_bench.benchmark.models import ModelOptions as ModelOptions
+    from apt_bench.benchmark.models import load_classifier as load_classifier
+    from apt_bench.benchmark.photos import PhotoOptions as PhotoOptions
+    from apt_bench.benchmark.result import Result as Result
+    from apt_bench.benchmark.scores import Scores as Scores
+    from apt_bench.benchmark.sharing import download as download
+    from apt_bench.benchmark.sharing import publish as publish
+    from apt_bench.evaluate.gate import Gate as Gate
+    from apt_bench.evaluate.report import measure_set as measure_set
+    from apt_bench.evaluate.scoring import score as score
+    from apt_bench.generate.run import make_set as make_set
+    from apt_bench.leaderboard.api import Leaderboard as Leaderboard
+    from apt_bench.leaderboard.show.view import SetView as SetView
+
+_HOMES = {
+    "EnvironmentFailure": "benchmark.errors",
+    "Gate": "evaluate.gate",
+    "ImageSet": "benchmark.imageset",
+    "InputError": "benchmark.errors",
+    "Leaderboard": "leaderboard.api",
+    "ModelOptions": "benchmark.models",
+    "PhotoOptions": "benchmark.photos",
+    "Result": "benchmark.result",
+    "Scores": "benchmark.scores",
+    "SetView": "leaderboard.show.view",
+    "download": "benchmark.sharing",
+    "load_classifier": "benchmark.models",
+    "make_set": "generate.run",
+    "measure_set": "evaluate.report",
+    "publish": "benchmark.sharing",
+    "score": "evaluate.scoring",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(_HOMES)

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from apt_bench.leaderboard.board import COMMITTED
+from apt_bench.benchmark.workspace import COMMITTED
 from apt_bench.leaderboard.independence import INDEPENDENCE_FILE
 
 

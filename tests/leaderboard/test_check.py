@@ -6,8 +6,8 @@ import tiny
 from leaderboard.stores import put, read_csv, set_info
 
 from apt_bench.benchmark.sharing import publish, releases
+from apt_bench.benchmark.workspace import COMMITTED
 from apt_bench.evaluate.scoring import score
-from apt_bench.leaderboard.board import COMMITTED
 from apt_bench.leaderboard.check import check
 
 

@@ -78,17 +78,21 @@ class Distance(nn.Module):
 
 
 @cache
-def load_distance() -> Distance:
+def load_distance(pretrained: bool = True) -> Distance:
+    """Without `pretrained` the trunk is random, which serves only for timing."""
     import lpips
 
     # On the meta device `lpips` does not spend seconds initialising a VGG16 classifier that it never uses.
-    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+    with torch.device("meta" if pretrained else "cpu"), warnings.catch_warnings(action="ignore"):
         network = lpips.LPIPS(net="vgg", pretrained=False, pnet_rand=True, verbose=False)
     stages = list(network.net.children())
-    with safe_open(model_file(TRUNK, "model.safetensors"), "pt") as trunk:
-        for stage in stages:
-            state = {key: trunk.get_tensor(f"features.{key}") for key in stage.state_dict()}
-            stage.load_state_dict(state, assign=True)
+    if pretrained:
+        with safe_open(model_file(TRUNK, "model.safetensors"), "pt") as trunk:
+            for stage in stages:
+                state = {key: trunk.get_tensor(f"features.{key}") for key in stage.state_dict()}
+                stage.load_state_dict(state, assign=True)
     heads = torch.load(str(files(lpips) / "weights/v0.1/vgg.pth"), map_location="cpu", weights_only=True)
     weights = [heads[f"lin{index}.model.1.weight"] for index in range(len(stages))]
-    return Distance(lpips.ScalingLayer(), stages, weights, name=f"lpips-vgg-0.1:{TRUNK}")
+    return Distance(
+        lpips.ScalingLayer(), stages, weights, name=f"lpips-vgg-0.1:{TRUNK if pretrained else 'random'}"
+    )

@@ -39,12 +39,18 @@ class ResultStore:
         return [SetReport.load(path) for path in sorted(self.folder.glob(f"*/{REPORT_FILE}"))]
 
 
+COMMITTED = ResultStore(BUNDLED / "leaderboard" / "results")
+"""The results that ship with the package."""
+
+
 @dataclass(frozen=True)
 class Workspace:
     root: Path
 
     @classmethod
-    def at(cls, root: str | Path | None = None) -> Self:
+    def at(cls, root: "Self | str | Path | None" = None) -> Self:
+        if not isinstance(root, str | Path | None):
+            return root
         return cls(Path(root or os.environ.get("APT_BENCH_WORKSPACE") or "apt-runs").expanduser())
 
     @property

@@ -15,7 +15,7 @@ from apt_bench.evaluate.backoff import pausing_after_slow_failure
 from apt_bench.evaluate.clip_figures import CLIP_FIGURES, clip_figures
 from apt_bench.evaluate.edit_figures import edit_figures
 from apt_bench.evaluate.scoring import open_store
-from apt_bench.evaluate.sets import SetSource, as_workspace, choose_sets
+from apt_bench.evaluate.sets import SetSource, choose_sets
 
 if TYPE_CHECKING:
     from apt_bench.evaluate.fid import Inception
@@ -31,7 +31,7 @@ def measure_set(
     results: str | Path | None = None,
 ) -> SetReport:
     """The stored report of one set, completed as far as the networks can be had."""
-    workspace = as_workspace(workspace)
+    workspace = Workspace.at(workspace)
     sets = choose_sets(image_set, workspace)
     if len(sets) != 1:
         names = ", ".join(one.name for one in sets)

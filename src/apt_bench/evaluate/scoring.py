@@ -20,7 +20,7 @@ from apt_bench.benchmark.workspace import ResultStore, Workspace
 from apt_bench.evaluate.answering import Answerer
 from apt_bench.evaluate.job import Job
 from apt_bench.evaluate.plausibility import doubt_about
-from apt_bench.evaluate.sets import SetSource, as_workspace, choose_sets
+from apt_bench.evaluate.sets import SetSource, choose_sets
 
 
 def score(
@@ -37,7 +37,7 @@ def score(
     Without `sets`, scores every set in the workspace, or the bundled `sample`. `results` is a folder to store
     into in place of the workspace's.
     """
-    workspace = as_workspace(workspace)
+    workspace = Workspace.at(workspace)
     store = open_store(workspace, results)
     chosen = choose_sets(sets, workspace)
     scorer = Scorer(load_classifier(model, options or ModelOptions()), precision)

@@ -16,10 +16,6 @@ SetSource = str | Path | ImageSet
 """A set, or its name, folder or Hub repository."""
 
 
-def as_workspace(workspace: Workspace | str | Path | None) -> Workspace:
-    return workspace if isinstance(workspace, Workspace) else Workspace.at(workspace)
-
-
 def choose_sets(sources: SetSource | Iterable[SetSource] | None, workspace: Workspace) -> list[ImageSet]:
     """The named sets, each once and with its shards checked. None means the workspace's, else `sample`."""
     if sources is None:

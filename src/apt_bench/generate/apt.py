@@ -158,4 +158,4 @@ class Apt:
             )
             reference = self.distance.describe(self.generator.render(nearby, tuning.weights.untouched))
         gap = self.distance(self.generator.render(nearby, tuning.weights.tuned), reference)
-        return losses.reconstruction(gap, self.recipe.lpips, self.recipe.mse)
+        return losses.reconstruction(gap, 1.0, self.recipe.locality_mse)

@@ -47,6 +47,7 @@ class Recipe(Record):
     local: NonNegativeFloat
     local_limit: NonNegativeFloat
     locality: NonNegativeFloat
+    locality_mse: NonNegativeFloat
     locality_radius: NonNegativeFloat
     realism: NonNegativeFloat
 

@@ -52,7 +52,7 @@ def make_set(
     `seed` also draws `photos.per_class`.
     """
     chosen, recipe_name = load_recipe(recipe, params), slug(Path(recipe).stem.lower())
-    workspace = workspace if isinstance(workspace, Workspace) else Workspace.at(workspace)
+    workspace = Workspace.at(workspace)
     classifier = load_classifier(model)
     if not classifier.differentiable:
         raise InputError(

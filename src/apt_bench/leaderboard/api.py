@@ -10,8 +10,8 @@ from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.files import write_atomically
 from apt_bench.benchmark.imageset import ImageSet
 from apt_bench.benchmark.manifest import MANIFEST_FILE
-from apt_bench.benchmark.workspace import SAMPLE, ResultStore, Workspace
-from apt_bench.leaderboard.board import COMMITTED, Board, read_board
+from apt_bench.benchmark.workspace import COMMITTED, SAMPLE, ResultStore, Workspace
+from apt_bench.leaderboard.board import Board, read_board
 from apt_bench.leaderboard.cells import Kind, Table
 from apt_bench.leaderboard.documents import NO_RESULTS, render_latex, render_markdown
 from apt_bench.leaderboard.ranking import Ranking, rankings
@@ -63,7 +63,7 @@ class Leaderboard:
         `released` reads the committed results alone, and `results` another folder of results alone.
         `sets` keeps only those named, and ranks them together.
         """
-        workspace = workspace if isinstance(workspace, Workspace) else Workspace.at(workspace)
+        workspace = Workspace.at(workspace)
         only = [sets] if isinstance(sets, str) else sets
         if released or results is not None:
             return cls(read_board(chosen_store(results, released), only=only), workspace)

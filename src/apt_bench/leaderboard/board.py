@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from apt_bench.benchmark.errors import InputError
-from apt_bench.benchmark.files import BUNDLED, text_digest
+from apt_bench.benchmark.files import text_digest
 from apt_bench.benchmark.identity import ModelIdentity
 from apt_bench.benchmark.manifest import SetInfo
 from apt_bench.benchmark.markup import terminal_text
 from apt_bench.benchmark.result import Result, SetReport
-from apt_bench.benchmark.workspace import SAMPLE, ResultStore
+from apt_bench.benchmark.workspace import COMMITTED, SAMPLE, ResultStore
 from apt_bench.leaderboard.entries import Entry, ModelKey, model_key
 from apt_bench.leaderboard.independence import INDEPENDENCE_FILE, involvements
 
-COMMITTED = ResultStore(BUNDLED / "leaderboard" / "results")
 SHORTEST_DIGEST = 6
 
 Key = TypeVar("Key", bound=Hashable)

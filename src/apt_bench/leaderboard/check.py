@@ -19,9 +19,9 @@ from apt_bench.benchmark.result import Answers, Result, SetReport
 from apt_bench.benchmark.scores import is_right
 from apt_bench.benchmark.sharing import ReleasedRows, released_rows
 from apt_bench.benchmark.sharing.releases import released
-from apt_bench.benchmark.workspace import REPORT_FILE, ResultStore, Workspace
+from apt_bench.benchmark.workspace import COMMITTED, REPORT_FILE, ResultStore, Workspace
 from apt_bench.leaderboard.api import Leaderboard
-from apt_bench.leaderboard.board import COMMITTED, read_board
+from apt_bench.leaderboard.board import read_board
 from apt_bench.leaderboard.entries import model_key
 from apt_bench.leaderboard.independence import INDEPENDENCE_FILE
 

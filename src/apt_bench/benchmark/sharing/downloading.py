@@ -52,7 +52,7 @@ def download(
     if unknown := [name for name in only if name not in names]:
         raise InputError(f"{source} has no set {unknown[0]!r}. Its sets are {', '.join(names)}.")
     chosen = [each for each in sets if not only or each.name in only]
-    workspace = workspace if isinstance(workspace, Workspace) else Workspace.at(workspace)
+    workspace = Workspace.at(workspace)
     return _install(chosen, workspace, photos, photos_url, overwrite)
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from apt_bench.benchmark.errors import InputError
-from apt_bench.benchmark.files import BUNDLED
 from apt_bench.benchmark.imageset import ImageSet
 from apt_bench.benchmark.manifest import SetInfo
 from apt_bench.benchmark.notes import note
@@ -19,9 +18,7 @@ from apt_bench.benchmark.sharing.downloading import HUB_NAME, is_local_set
 from apt_bench.benchmark.sharing.packing import Package, pack_images, pack_patches, repack
 from apt_bench.benchmark.sharing.releases import sets_on_disk
 from apt_bench.benchmark.sharing.repository import LICENSE_ID, PublishedSet
-from apt_bench.benchmark.workspace import ResultStore, Workspace
-
-COMMITTED_RESULTS = ResultStore(BUNDLED / "leaderboard" / "results")
+from apt_bench.benchmark.workspace import COMMITTED, Workspace
 
 SetName = ImageSet | str | Path
 Source = ImageSet | PublishedSet
@@ -46,7 +43,7 @@ def publish(
     licence that they have. With `patches`, `photos_url` is a template such as `https://host/{id}.png`.
     Returns what `download` takes to get exactly these sets: `OWNER/NAME@COMMIT`, or the folder.
     """
-    workspace = workspace if isinstance(workspace, Workspace) else Workspace.at(workspace)
+    workspace = Workspace.at(workspace)
     license = license.lower() if license else None
     _check_options(repo, license, patches, photos_url)
     sources = _sources([sets] if isinstance(sets, SetName) else sets, workspace)
@@ -157,7 +154,7 @@ def _pack(
 
 
 def _stored_report(info: SetInfo, workspace: Workspace) -> SetReport | None:
-    for store in (workspace.store, COMMITTED_RESULTS):
+    for store in (workspace.store, COMMITTED):
         path = store.report_path(info)
         if path.is_file() and (report := SetReport.load(path)).set.digest == info.digest:
             # The reason for a blank may quote a path of this machine.

@@ -1,0 +1,184 @@
+import json
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+
+from apt_bench.benchmark.classes import imagenet_classes
+from apt_bench.benchmark.errors import InputError
+from apt_bench.benchmark.pixels import decode_png
+from apt_bench.generate import run
+from apt_bench.generate.assemble import assemble
+from apt_bench.generate.generators.gan import GanGenerator, inversion_rate
+from apt_bench.generate.generators.vae import VaeGenerator
+from apt_bench.generate.judge import to_tensor
+from apt_bench.generate.photo_weights import PhotoWeights
+from apt_bench.generate.recipe import load_recipe
+
+CPU = torch.device("cpu")
+IMAGES, LABELS = to_tensor([tiny.photo(0), tiny.photo(1)], CPU), torch.tensor([1, 3])
+
+
+def snapshot(case):
+    return tiny.SHARED / "stylegan-xl" / case / "snapshot.pkl.gz"
+
+
+def untouched(generator, photos):
+    return PhotoWeights(generator.weights(), photos, 1e-3, (0.9, 0.99)).untouched
+
+
+def build(recipe, params, cache, classes=tiny.CLASSES):
+    return assemble(
+        recipe, load_recipe(recipe, params | {"precision": "fp32"}), classes, tiny.distance(), CPU, cache
+    )
+
+
+@pytest.fixture
+def imagenet_job(make, tmp_path):
+    model = tiny.classifier(classes=imagenet_classes())
+    images = tiny.photo_folder(tmp_path / "imagenet", 1, model)
+    return lambda **options: make(**{"model": model, "images": images} | options)
+
+
+@pytest.fixture(scope="module", params=["epsilon", "v_prediction"])
+def pipeline(request, tmp_path_factory):
+    from diffusers import DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+    from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+
+    torch.manual_seed(0)
+    letters = [letter + end for letter in "abcdefghijklmnopqrstuvwxyz" for end in ("", "</w>")]
+    vocabulary = {token: index for index, token in enumerate(["<|startoftext|>", "<|endoftext|>", *letters])}
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    folder = tmp_path_factory.mktemp("pipeline")
+    StableDiffusionPipeline(
+        vae=tiny.autoencoder(),
+        text_encoder=CLIPTextModel(CLIPTextConfig(vocab_size=64, bos_token_id=0, eos_token_id=1, **sizes)),
+        tokenizer=CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=24),
+        unet=UNet2DConditionModel(
+            sample_size=16,
+            block_out_channels=(8, 8),
+            layers_per_block=1,
+            norm_num_groups=2,
+            cross_attention_dim=8,
+            attention_head_dim=2,
+            down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+            up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        ),
+        scheduler=DDIMScheduler(
+            steps_offset=1, clip_sample=False, set_alpha_to_one=False, prediction_type=request.param
+        ),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    ).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("fixed_blocks", [0, 2])
+def test_the_untouched_decoder_is_diffusers_own(fixed_blocks):
+    generator = VaeGenerator(
+        tiny.autoencoder().requires_grad_(False), "tiny", fixed_blocks, CPU, torch.float32
+    )
+    pivots = generator.invert(IMAGES, LABELS, 0)
+    expected = tiny.autoencoder().decode(pivots["latent"]).sample / 2 + 0.5
+    for _ in ("computing the fixed branches", "reusing them"):
+        torch.testing.assert_close(
+            generator.render(pivots, untouched(generator, 2)), expected, atol=1e-4, rtol=0
+        )
+
+
+def test_the_denoiser_follows_diffusers_ddim_and_inversion_undoes_it(pipeline, tmp_path):
+    generator = build("diffusion", {"generator": pipeline}, tmp_path).generator
+    parts = generator._pipeline
+    pivots = generator.invert(IMAGES, LABELS, 6)
+    latents = pivots["latent"]
+    parts.scheduler.set_timesteps(50)
+    for time in parts.scheduler.timesteps[-3:]:
+        latents = parts.scheduler.step(
+            parts.unet(latents, time, pivots["text"]).sample, time, latents
+        ).prev_sample
+    expected = parts.vae.decode(latents / parts.vae.config.scaling_factor).sample / 2 + 0.5
+    torch.testing.assert_close(generator.render(pivots, untouched(generator, 2)), expected, atol=1e-3, rtol=0)
+    encoded = parts.vae.encode(2 * IMAGES - 1).latent_dist.mean * parts.vae.config.scaling_factor
+    assert (latents - encoded).norm() < 0.1 * (pivots["latent"] - encoded).norm()
+
+
+def test_the_diffusion_recipe_fools_a_classifier(make, pipeline):
+    params = {"generator": pipeline, "anchor": True, "steps": 3, "rate": 1e-3, "fooling": 1, "distance": 1}
+    image_set = make(recipe="diffusion", params=params | {"fooling_loss": "rivals", "locality": 1})
+    assert image_set.manifest.counts["fooled"] >= 2
+
+
+@tiny.needs_shared
+@pytest.mark.parametrize("case", "ab")
+def test_the_paper_recipe_runs_and_caches_its_pivots(imagenet_job, case, monkeypatch, tmp_path):
+    params = {"generator": snapshot(case), "inversion_steps": 2, "steps": 2, "distance": 5}
+    image_set = imagenet_job(recipe="paper", params=params)
+    (row,) = image_set
+    assert row.image != row.original
+    assert decode_png(row.image).shape == (256, 256, 3)
+    networks = image_set.manifest.settings.networks
+    assert networks["discriminator"] == networks["generator"]
+
+    monkeypatch.setattr(GanGenerator, "invert", lambda *_: pytest.fail("inverted again"))
+    imagenet_job(recipe="paper", params=params | {"steps": 0}, seed=1, out=tmp_path / "second")
+
+
+@tiny.needs_shared
+@pytest.mark.parametrize("case", "ab")
+def test_inversion_recovers_the_generators_own_image(case, tmp_path):
+    attack = build("paper", {"generator": snapshot(case)}, tmp_path, imagenet_classes())
+    generator, label = attack.generator, LABELS[:1]
+    weights = untouched(generator, 1)
+    z = torch.randn(1, generator._mapping.z_dim, generator=torch.Generator().manual_seed(0))
+    target = generator.render({"latent": generator._mapping(z, label)}, weights).clamp(0, 1)
+    start, end = (
+        attack.distance(
+            generator.render(pivots, weights).clamp(0, 1), attack.distance.describe(target)
+        ).lpips.item()
+        for pivots in (generator.invert(target, label, steps) for steps in (0, 120))
+    )
+    assert end < start / 3
+
+
+def test_the_inversion_rate_warms_up_holds_and_decays():
+    assert [inversion_rate(t) for t in (0, 0.025, 0.05, 0.75, 0.875, 1)] == pytest.approx(
+        [0, 0.025, 0.05, 0.05, 0.025, 0]
+    )
+
+
+def test_the_paper_stops_when_it_crosses_d_from_inside(params, tmp_path, monkeypatch):
+    attack = build("apt", params | {"steps": 9, "stop_margin": 0, "stop_at_distance": True}, tmp_path)
+    photo, model = IMAGES[:1], tiny.classifier()
+    far, near = 1 - photo, ((photo * 255).round() + 1).clamp(0, 255) / 255
+    script = iter([far, near, far, near])
+    monkeypatch.setattr(type(attack), "edit", lambda *_: next(script))
+    monkeypatch.setattr(PhotoWeights, "descend", lambda *_: None)
+    assert torch.equal(replace(attack, pivot_cache=None)(model, photo, LABELS[:1], [0]), near)
+    assert len(list(script)) == 1
+
+
+@tiny.needs_shared
+def test_the_discriminator_term_works_with_the_default_generator(imagenet_job, params, tmp_path):
+    plain = imagenet_job(params=params)
+    judged = imagenet_job(
+        params=params | {"discriminator": snapshot("b"), "realism": 100}, out=tmp_path / "judged"
+    )
+    assert plain.manifest.digest != judged.manifest.digest
+    assert json.dumps(judged.manifest.settings.recipe["discriminator"]) == '"snapshot.pkl.gz"'
+
+
+def test_stylegan_refuses_other_classes(make):
+    with pytest.raises(InputError, match="ImageNet's 1,000 classes"):
+        make(recipe="paper", params={})
+
+
+def test_a_long_run_prints_its_estimate_first(make, params, monkeypatch, capsys):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(run.Harness, "fill", stop)
+    with pytest.raises(KeyboardInterrupt):
+        make(params=params | {"steps": 10**7})
+    assert "hours" in capsys.readouterr().err
