@@ -25,7 +25,7 @@ def snapshot(case):
 
 
 def untouched(generator, photos):
-    return PhotoWeights(generator.weights(), photos, 1e-3, (0.9, 0.99)).untouched
+    return PhotoWeights(generator.weights(), photos, (0.9, 0.99)).untouched
 
 
 def build(recipe, params, cache, classes=tiny.CLASSES):
@@ -75,17 +75,11 @@ def pipeline(request, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("fixed_blocks", [0, 2])
-def test_the_untouched_decoder_is_diffusers_own(fixed_blocks):
-    generator = VaeGenerator(
-        tiny.autoencoder().requires_grad_(False), "tiny", fixed_blocks, CPU, torch.float32
-    )
+def test_the_untouched_decoder_is_diffusers_own():
+    generator = VaeGenerator(tiny.autoencoder().requires_grad_(False), "tiny", CPU, torch.float32)
     pivots = generator.invert(IMAGES, LABELS, 0)
     expected = tiny.autoencoder().decode(pivots["latent"]).sample / 2 + 0.5
-    for _ in ("computing the fixed branches", "reusing them"):
-        torch.testing.assert_close(
-            generator.render(pivots, untouched(generator, 2)), expected, atol=1e-4, rtol=0
-        )
+    torch.testing.assert_close(generator.render(pivots, untouched(generator, 2)), expected, atol=1e-4, rtol=0)
 
 
 def test_the_denoiser_follows_diffusers_ddim_and_inversion_undoes_it(pipeline, tmp_path):
@@ -105,7 +99,7 @@ def test_the_denoiser_follows_diffusers_ddim_and_inversion_undoes_it(pipeline, t
 
 
 def test_the_diffusion_recipe_fools_a_classifier(make, pipeline):
-    params = {"generator": pipeline, "anchor": True, "steps": 3, "rate": 1e-3, "fooling": 1, "distance": 1}
+    params = {"generator": pipeline, "detail": 1, "steps": 3, "rate": 1e-3, "fooling": 1, "distance": 1}
     image_set = make(recipe="diffusion", params=params | {"fooling_loss": "rivals", "locality": 1})
     assert image_set.manifest.counts["fooled"] >= 2
 

@@ -15,13 +15,22 @@ from apt_bench.generate.views import view_logits
 
 CPU = torch.device("cpu")
 SNAPSHOT = tiny.SHARED / "stylegan-xl" / "a" / "snapshot.pkl.gz"
-SILENT = {"lpips": 0, "mse": 0, "fooling": 0, "locality": 0, "realism": 0, "wall": 0, "colour": 0, "local": 0}
+SILENT = {
+    "lpips": 0,
+    "mse": 0,
+    "fooling": 0,
+    "locality": 0,
+    "realism": 0,
+    "wall": 0,
+    "colour": 0,
+    "local_wall": 0,
+}
 PHOTO, LABEL = to_tensor([tiny.photo(0)], CPU), torch.tensor([7])
 
 
 @pytest.fixture(scope="module")
 def paper(tmp_path_factory):
-    params = {"generator": SNAPSHOT, "inversion_steps": 0, "precision": "fp32", "rate": 1e-3} | SILENT
+    params = {"generator": SNAPSHOT, "inversion_steps": 0, "precision": "fp32"} | SILENT
     cache = tmp_path_factory.mktemp("cache")
     return assemble("paper", load_recipe("paper", params), imagenet_classes(), tiny.distance(), CPU, cache)
 
@@ -34,7 +43,7 @@ def descend(attack, tuning, model, steps=3):
     for _ in range(steps):
         edits = attack.edit(tuning)
         gap, logits = attack.distance(edits, tuning.reference), view_logits(model, edits, tuning.draws, 1)
-        tuning.weights.descend(attack.loss(tuning, edits, gap, logits).sum())
+        tuning.weights.descend(attack.loss(tuning, edits, gap, logits).sum(), 1e-3)
 
 
 def before_and_after(attack, measure):

@@ -11,6 +11,7 @@ from apt_bench.benchmark.classifier import Classifier
 from apt_bench.benchmark.distance import Distance, Gap
 from apt_bench.benchmark.manifest import Network
 from apt_bench.generate import losses
+from apt_bench.generate.attack import Budget
 from apt_bench.generate.generators.protocol import Generator, Pivots
 from apt_bench.generate.photo_weights import PhotoWeights
 from apt_bench.generate.pivots import PivotCache
@@ -19,7 +20,7 @@ from apt_bench.generate.stylegan import Discriminator
 from apt_bench.generate.views import view_logits
 
 SAFETY = 0.99
-"""The loop may measure in bf16 and the judge measures in fp32, so it stays this far inside d."""
+"""The loop may measure in bf16 and the judge measures in fp32, so it stays this far inside the budget."""
 
 
 @dataclass
@@ -63,8 +64,8 @@ class Apt:
         return self.recipe.model_dump(mode="json")
 
     @property
-    def bound(self) -> float:
-        return self.recipe.distance
+    def budget(self) -> Budget:
+        return Budget(self.recipe.distance, self.recipe.local_distance or torch.inf)
 
     @torch.enable_grad()
     def __call__(
@@ -80,18 +81,24 @@ class Apt:
                 gap = self.distance(edits, tuning.reference)
                 logits = view_logits(classifier, edits, tuning.draws, 1 if last else recipe.views)
             rows, margins = tuning.rows, losses.margins(logits.detach(), tuning.labels)
-            inside = gap.distance <= SAFETY * recipe.distance
+            inside = self.budget.share_used(gap) <= SAFETY
             better = inside & (margins[:, 0] > best_margin[rows])
             best[rows[better]], best_margin[rows[better]] = edits.detach()[better], margins[better, 0]
 
             broken = ~(gap.distance + margins.sum(1)).isfinite()
             best[rows[broken & (best_margin[rows] <= 0)]] = torch.nan
             crossed = ~inside & best_margin[rows].isfinite() & recipe.stop_at_distance
-            strong = inside & (margins.amin(1) > 0) & (margins.mean(1) > (recipe.stop_margin or torch.inf))
+            # The margin that counts as enough falls to 0 at the last step, so hard photos get the most steps.
+            enough = (
+                recipe.stop_margin * (1 - step / max(1, recipe.steps)) if recipe.stop_margin else torch.inf
+            )
+            strong = inside & (margins[:, 0] > enough / 2) & (margins.mean(1) > enough)
             done = broken | crossed | strong
             if last or done.all():
                 break
-            tuning.weights.descend(self.loss(tuning, edits, gap, logits).sum())
+            tuning.weights.descend(
+                self.loss(tuning, edits, gap, logits).sum(), recipe.rate * recipe.rate_decay**step
+            )
             if done.any():
                 tuning.keep(~done)
         return best
@@ -109,20 +116,23 @@ class Apt:
             draws=[torch.Generator().manual_seed(seed) for seed in seeds],
             reference=self.distance.describe(images),
             pivots=pivots,
-            weights=PhotoWeights(self.generator.weights(), len(images), recipe.rate, recipe.betas),
+            weights=PhotoWeights(self.generator.weights(), len(images), recipe.betas),
         )
 
     def edit(self, tuning: Tuning) -> Tensor:
         """The tuned generator's image as it would be stored, with gradients passed through the rounding."""
         image = self.generator.render(tuning.pivots, tuning.weights.tuned)
-        if self.recipe.anchor:
-            image = tuning.photos + (image - tuning.fixed.setdefault("render", image.detach()))
+        lost = tuning.photos - tuning.fixed.setdefault("render", image.detach())
+        image = image + self.recipe.detail * lost
         return image + ((image.clamp(0, 1) * 255).round() / 255 - image).detach()
 
     def loss(self, tuning: Tuning, edits: Tensor, gap: Gap, logits: Tensor) -> Tensor:
         """Eq. 7 and 8, and the guards of the default recipe."""
         recipe = self.recipe
         loss = losses.reconstruction(gap, recipe.lpips, recipe.mse)
+        if recipe.fool_first:
+            # Else a model with small logits, or a photo with a weak gradient, would stall short of failing.
+            loss = loss * (losses.margins(logits, tuning.labels).mean(1) > 0)
         loss = loss + recipe.fooling * self.fooling(tuning, logits)
         if recipe.locality:
             loss = loss + recipe.locality * self.locality(tuning)
@@ -130,8 +140,8 @@ class Apt:
             loss = loss + recipe.realism * losses.realism(self.discriminator, edits, tuning.labels)
         return (
             loss
-            + recipe.wall * losses.wall(gap, recipe.distance)
-            + recipe.local * losses.local_damage(gap, recipe.local_limit)
+            + recipe.wall * losses.wall(gap.distance[:, None], recipe.distance)
+            + recipe.local_wall * losses.wall(gap.windows, self.budget.local_distance)
             + recipe.colour * losses.colour_shift(edits, tuning.photos)
         )
 
@@ -145,9 +155,7 @@ class Apt:
                 )
                 tuning.fixed["targets"] = (labels[:, None] + shifts.to(labels.device)) % classes
             return losses.cross_entropy(logits, tuning.fixed["targets"])
-        likeliest = (
-            losses.wrong_logits(logits, labels).mean(1).topk(min(self.recipe.rivals, classes - 1)).indices
-        )
+        likeliest = losses.wrong_logits(logits, labels).mean(1).topk(min(losses.RIVALS, classes - 1)).indices
         return losses.rival_lead(logits, labels, tuning.fixed.setdefault("targets", likeliest))
 
     def locality(self, tuning: Tuning) -> Tensor:

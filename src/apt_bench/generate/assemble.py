@@ -50,7 +50,7 @@ def assemble(
     generator: Generator
     source, label = recipe.generator, public_name(recipe.generator)
     if recipe.family == "vae":
-        generator = VaeGenerator(load_autoencoder(source), label, recipe.fixed_blocks, device, dtype)
+        generator = VaeGenerator(load_autoencoder(source), label, device, dtype)
     elif recipe.family == "diffusion":
         prompts = [f"a photo of a {name}" for name in display_names(classes)]
         generator = DiffusionGenerator(

@@ -15,6 +15,7 @@ from apt_bench.benchmark.hardware import computing_in
 from apt_bench.benchmark.photos import Photo
 from apt_bench.benchmark.pixels import Pixels, encode_png
 from apt_bench.benchmark.rows import Row
+from apt_bench.generate.attack import Budget
 
 JPEG_QUALITY = 30
 BLUR_SIGMA = 1.0
@@ -48,18 +49,18 @@ def skipped_row(photo: Photo, original: Pixels) -> Row:
 class Judge:
     classifier: Classifier
     distance: Distance
-    bound: float
+    budget: Budget
 
     @torch.no_grad()
     def row(self, photo: Photo, original: Pixels, edit: Pixels) -> Row:
-        """For a photo that the classifier gets right. An edit past the bound is discarded."""
+        """For a photo that the classifier gets right. An edit over budget is discarded."""
         device = self.classifier.device
         with computing_in(torch.float32, device):
             gap = self.distance(
                 to_tensor([edit], device), self.distance.describe(to_tensor([original], device))
             )
         distance, local_distance = gap.distance.item(), gap.windows.max().item()
-        if not distance <= self.bound:
+        if not self.budget.share_used(gap).item() <= 1:
             edit, distance, local_distance = original, 0.0, 0.0
         predictions = self.classifier.predict([edit, after_jpeg(edit), after_blur(edit)])
         fooled, fooled_after_jpeg, fooled_after_blur = (guess != photo.label for guess in predictions)

@@ -8,8 +8,9 @@ from apt_bench.benchmark.distance import Gap
 from apt_bench.generate.stylegan import Discriminator
 
 WALL_START = 0.8
-"""The share of d at which the wall begins."""
+"""The share of a bound at which its wall begins."""
 COLOUR_ALLOWANCE = 0.04
+RIVALS, RIVAL_WEIGHT = 3, 0.7
 LOWEST_LOGIT = -1e4
 
 
@@ -24,8 +25,8 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def rival_lead(logits: Tensor, labels: Tensor, rivals: Tensor) -> Tensor:
-    """The true logit minus the mean of the B x k `rivals`. Unlike cross-entropy, it never saturates."""
-    return _pick(logits, labels[:, None]).mean((1, 2)) - _pick(logits, rivals).mean((1, 2))
+    """The true logit against the mean of the B x k `rivals`. Unlike cross-entropy, it never saturates."""
+    return _pick(logits, labels[:, None]).mean((1, 2)) - RIVAL_WEIGHT * _pick(logits, rivals).mean((1, 2))
 
 
 def realism(discriminator: Discriminator, images: Tensor, labels: Tensor) -> Tensor:
@@ -35,14 +36,9 @@ def realism(discriminator: Discriminator, images: Tensor, labels: Tensor) -> Ten
     )
 
 
-def wall(gap: Gap, bound: float) -> Tensor:
-    """Holds the distance under its bound."""
-    return (gap.distance - WALL_START * bound).relu().square()
-
-
-def local_damage(gap: Gap, limit: float) -> Tensor:
-    """Stops the whole budget from being spent on the object."""
-    return (gap.windows - limit).relu().square().sum(1)
+def wall(distances: Tensor, bound: float) -> Tensor:
+    """Holds B x n distances under their bound."""
+    return (distances - WALL_START * bound).relu().square().sum(1)
 
 
 def colour_shift(images: Tensor, photos: Tensor) -> Tensor:

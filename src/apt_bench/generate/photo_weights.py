@@ -10,9 +10,9 @@ from apt_bench.generate.generators.protocol import Weights
 class PhotoWeights:
     """Adam is elementwise, so photos that share a batch do not affect each other."""
 
-    def __init__(self, untouched: Weights, photos: int, rate: float, betas: tuple[float, float]) -> None:
+    def __init__(self, untouched: Weights, photos: int, betas: tuple[float, float]) -> None:
         self._untouched = untouched
-        self._rate, self._betas = rate, betas
+        self._betas = betas
         self.tuned = {
             name: weight.clone(memory_format=torch.contiguous_format).requires_grad_()
             for name, weight in self._spread(photos).items()
@@ -25,7 +25,7 @@ class PhotoWeights:
     def untouched(self) -> Weights:
         return self._spread(len(self._means[0]))
 
-    def descend(self, loss: Tensor) -> None:
+    def descend(self, loss: Tensor, rate: float) -> None:
         weights = list(self.tuned.values())
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
         with torch.no_grad():
@@ -40,7 +40,7 @@ class PhotoWeights:
                 amsgrad=False,
                 beta1=self._betas[0],
                 beta2=self._betas[1],
-                lr=self._rate,
+                lr=rate,
                 weight_decay=0.0,
                 eps=1e-8,
                 maximize=False,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, ValidationError
 
 from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.files import BUNDLED
@@ -24,28 +24,27 @@ class Recipe(Record):
     discriminator: str
     precision: Literal["auto", "fp32", "bf16"]
     inversion_steps: NonNegativeInt
-    fixed_blocks: NonNegativeInt
     denoising_steps: int = Field(ge=1, le=50)
-    anchor: bool
-    colour_scale: NonNegativeFloat
+    detail: float = Field(ge=0, le=1)
 
     distance: PositiveFloat
+    local_distance: NonNegativeFloat
     stop_at_distance: bool
     steps: NonNegativeInt
     stop_margin: NonNegativeFloat
     rate: PositiveFloat
+    rate_decay: float = Field(gt=0, le=1)
     betas: tuple[Beta, Beta]
 
     fooling: NonNegativeFloat
     fooling_loss: Literal["rivals", "random-class"]
-    rivals: PositiveInt
+    fool_first: bool
     views: int = Field(ge=1, le=256)
     lpips: NonNegativeFloat
     mse: NonNegativeFloat
     wall: NonNegativeFloat
     colour: NonNegativeFloat
-    local: NonNegativeFloat
-    local_limit: NonNegativeFloat
+    local_wall: NonNegativeFloat
     locality: NonNegativeFloat
     locality_mse: NonNegativeFloat
     locality_radius: NonNegativeFloat

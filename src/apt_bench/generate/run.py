@@ -84,7 +84,7 @@ def make_set(
         attacked = classifier.optimized(tuning_precision(chosen, device))
         preflight.check_gradient(attacked)
         _announce(attack, attacked, len(found.keys) - journal.count())
-        judge = Judge(classifier, distance.on(device), attack.bound)
+        judge = Judge(classifier, distance.on(device), attack.budget)
         Harness(attack, attacked, judge, Batcher(device, batch_size), seed).fill(journal, source, found.keys)
         return journal.finish(found.unreadable)
 

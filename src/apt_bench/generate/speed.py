@@ -21,7 +21,7 @@ from apt_bench.generate.harness import Harness
 from apt_bench.generate.judge import Judge
 from apt_bench.generate.recipe import load_recipe
 
-TYPICAL_STEPS = 5
+TYPICAL_STEPS = 4
 """Random weights give no meaningful margin to stop at, so they take as many steps as real ones tend to."""
 
 
@@ -45,9 +45,9 @@ def edit_speed(classifier: Classifier, count: int, pretrained: bool) -> EditSpee
 
     keep_freed_memory()
     precision, distance = tuning_precision(recipe, device), load_distance(pretrained)
-    generator = VaeGenerator(autoencoder, recipe.generator, recipe.fixed_blocks, device, DTYPES[precision])
+    generator = VaeGenerator(autoencoder, recipe.generator, device, DTYPES[precision])
     attack = Apt("apt", recipe, generator, distance.on(device, DTYPES[precision]), networks={})
-    judge = Judge(classifier, distance.on(device), attack.bound)
+    judge = Judge(classifier, distance.on(device), attack.budget)
     harness = Harness(attack, classifier.optimized(precision), judge, Batcher(device), seed=0)
     # Labelled by the model itself, so that none is skipped.
     bundled = [

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from apt_bench.benchmark.classifier import Classifier
 
-ZOOM = (0.47, 1.25)
+ZOOM = (0.47, 1.1)
 """The image's side, as a share of the view's."""
 
 

@@ -68,7 +68,7 @@ def _workbook_sheets(path: Path) -> list[Sheet]:
         import openpyxl
     except ImportError:
         raise InputError(
-            f"Reading {path} needs `pip install 'apt-bench[xlsx]'`. Or save it as \"CSV UTF-8\"."
+            f"Reading {path} needs `pip install '.[xlsx]'` in a checkout. Or save it as \"CSV UTF-8\"."
         ) from None
     sheets: list[Sheet] = []
     try:

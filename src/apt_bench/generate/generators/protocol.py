@@ -25,10 +25,7 @@ class Generator(Protocol):
         """Pivots for B x 3 x 256 x 256 images in [0, 1], found without any random draw."""
 
     def render(self, pivots: Pivots, weights: Weights) -> Tensor:
-        """B x 3 x 256 x 256 in fp32, nominally in [0, 1], each photo with its own weights.
-
-        The first call for some pivots has untouched weights, and may add to `pivots` what later calls reuse.
-        """
+        """B x 3 x 256 x 256 in fp32, nominally in [0, 1], each photo with its own weights."""
 
     def nearby(
         self, pivots: Pivots, labels: Tensor, draws: Sequence[torch.Generator], radius: float

@@ -31,13 +31,11 @@ def load_autoencoder(source: str) -> Any:
 class VaeGenerator:
     """The pivot is the encoder's mean, so inversion is one forward pass.
 
-    The residual branches of the last `fixed_blocks` blocks hold most of the decoder's arithmetic and only add
-    fine detail. They run once, at the pivot, and later renders reuse their outputs.
+    Renders are exact. The backward pass leaves out the residual branches of the last block, which cost a
+    third of it and barely turn the gradient.
     """
 
-    def __init__(
-        self, autoencoder: Any, name: str, fixed_blocks: int, device: torch.device, dtype: torch.dtype
-    ):
+    def __init__(self, autoencoder: Any, name: str, device: torch.device, dtype: torch.dtype) -> None:
         self.network = Network(name=name, weights=weights_digest(autoencoder.parameters()))
         decoder = autoencoder.decoder
         self._dtype = dtype
@@ -53,7 +51,6 @@ class VaeGenerator:
             _folded(block.upsamplers[0].conv) for block in decoder.up_blocks[:-1]
         )
         self._autoencoder = autoencoder
-        self._first_fixed = len(self._upsamplers) - fixed_blocks
         nn.ModuleList([autoencoder, self._upsamplers]).to(device, dtype, memory_format=CHANNELS_LAST)  # type: ignore[call-overload]
 
     def weights(self) -> Weights:
@@ -77,16 +74,12 @@ class VaeGenerator:
         if self._autoencoder.post_quant_conv is not None:
             latents = self._autoencoder.post_quant_conv(latents)
         h = self._tuned_head(latents, weights).contiguous(memory_format=CHANNELS_LAST)
-        for level, (upsample, block) in enumerate(zip(self._upsamplers, decoder.up_blocks[1:], strict=True)):
+        for upsample, block in zip(self._upsamplers, decoder.up_blocks[1:], strict=True):
             h = upsample(h)
-            for index, resnet in enumerate(block.resnets):
-                if level < self._first_fixed:
-                    h = resnet(h, None)
-                    continue
-                if (key := f"branch.{level}.{index}") not in pivots:
-                    pivots[key] = _residual_branch(resnet, h.detach())
-                h = (h if resnet.conv_shortcut is None else resnet.conv_shortcut(h)) + pivots[key]
-        image: Tensor = decoder.conv_out(F.silu(decoder.conv_norm_out(h)))
+            for resnet in block.resnets:
+                branch = _residual_branch(resnet, h.detach() if block is decoder.up_blocks[-1] else h)
+                h = branch.add_(h if resnet.conv_shortcut is None else resnet.conv_shortcut(h))
+        image: Tensor = decoder.conv_out(_NormSilu.apply(h, decoder.conv_norm_out))
         return image.float() / 2 + 0.5
 
     def _tuned_head(self, latents: Tensor, weights: Weights) -> Tensor:
@@ -116,9 +109,30 @@ class _Untimed(nn.Module):
         return output
 
 
+class _NormSilu(torch.autograd.Function):
+    """Group norm, then SiLU. The backward pass takes the statistics as constant, which halves its traffic."""
+
+    @staticmethod
+    def forward(ctx: Any, h: Tensor, norm: nn.GroupNorm) -> Tensor:
+        photos, channels, height, width = h.shape
+        if h.is_cuda:
+            h = h.contiguous()  # only the CPU kernel reads channels-last
+        normed, _, rstd = torch.native_group_norm(
+            h, norm.weight, norm.bias, photos, channels, height * width, norm.num_groups, norm.eps
+        )
+        gain = rstd.repeat_interleave(channels // norm.num_groups, dim=1) * norm.weight
+        ctx.save_for_backward(normed, gain[..., None, None].to(h.dtype))
+        return F.silu(normed)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        normed, gain = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(gradient, normed).mul_(gain), None
+
+
 def _residual_branch(resnet: Any, h: Tensor) -> Tensor:
-    h = resnet.conv1(F.silu(resnet.norm1(h), inplace=True))
-    branch: Tensor = resnet.conv2(F.silu(resnet.norm2(h), inplace=True))
+    h = resnet.conv1(_NormSilu.apply(h, resnet.norm1))
+    branch: Tensor = resnet.conv2(_NormSilu.apply(h, resnet.norm2))
     return branch
 
 
