@@ -1,45 +1,22 @@
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
-
 import pytest
 import tiny
 import torch
+from sharing.loopback import FixedSite, Reply
 
 from apt_bench.benchmark.classifier import Classifier
 from apt_bench.benchmark.errors import EnvironmentFailure
 
 
-@pytest.fixture(scope="session")
-def _server():
-    state = SimpleNamespace(content=None, requests=0)
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            state.requests += 1
-            self.send_response(404 if state.content is None else 200)
-            self.end_headers()
-            self.wfile.write(state.content or b"")
-
-        def log_message(self, *args):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        state.url = f"http://127.0.0.1:{server.server_port}/inception.pth"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield state
-        server.shutdown()
-
-
 @pytest.fixture(autouse=True)
-def inception_server(_server, monkeypatch, tmp_path):
-    """Stands in for the home of the Inception file. It answers 404 until given `content`."""
-    _server.content, _server.requests = None, 0
-    monkeypatch.setattr("apt_bench.evaluate.fid.WEIGHTS_URL", _server.url)
+def inception_server(monkeypatch, tmp_path):
+    """Stands in for the home of the Inception file. It answers 404 until given another `reply`."""
+    site = FixedSite(Reply(404))
+    monkeypatch.setattr("apt_bench.evaluate.fid.WEIGHTS_URL", f"{site.url}/inception.pth")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
-    return _server
+    yield site
+    site.close()
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ import torch
 import torch_fidelity
 from hypothesis import given
 from hypothesis import strategies as st
+from sharing.loopback import Reply
 from torch_fidelity.metric_fid import fid_features_to_statistics
 
 from apt_bench.benchmark.classes import imagenet_classes
@@ -146,17 +147,17 @@ def test_streamed_statistics_equal_torch_fidelitys_at_any_batch_size(count, size
 
 def test_a_small_set_has_no_fid_and_tries_no_download(small, inception_server):
     assert measure_set(small).blank["fid"] == "FID needs at least 100 pairs, and the set has 24."
-    assert inception_server.requests == 0
+    assert not inception_server.requests
 
 
 def test_a_blank_fid_is_filled_in_once_the_file_downloads(few, inception_server, inception_file, tmp_path):
     cached = tmp_path / "torch" / "hub" / "checkpoints" / WEIGHTS_FILE
-    for inception_server.content in (None, b"<html>Log in</html>"):
+    for inception_server.reply in (Reply(404), Reply(body=b"<html>Log in</html>")):
         assert "--fid-weights" in measure_set(few).blank["fid"] and not cached.exists()
-    inception_server.content = inception_file.read_bytes()
+    inception_server.reply = Reply(body=inception_file.read_bytes())
     report = measure_set(few)
     assert report.fid > 0 and "fid" not in report.blank and cached.is_file()
-    assert measure_set(few) == report and inception_server.requests == 3
+    assert measure_set(few) == report and len(inception_server.requests) == 3
 
     weights = torch.load(cached)
     weights["Conv2d_1a_3x3.conv.weight"] *= 2
@@ -167,10 +168,10 @@ def test_a_blank_fid_is_filled_in_once_the_file_downloads(few, inception_server,
 def test_a_slow_failure_is_not_waited_for_on_every_run(few, inception_server, monkeypatch, workspace):
     monkeypatch.setattr("apt_bench.evaluate.backoff.LONG_WAIT_SECONDS", 0)
     measure_set(few)
-    assert "next try" in measure_set(few).blank["fid"] and inception_server.requests == 1
+    assert "next try" in measure_set(few).blank["fid"] and len(inception_server.requests) == 1
     os.utime(workspace.cache / "unreachable" / "fid", (0, 0))
     measure_set(few)
-    assert inception_server.requests == 2
+    assert len(inception_server.requests) == 2
 
 
 def test_fid_weights_are_never_unpickled_freely(tmp_path):

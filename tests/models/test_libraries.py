@@ -5,8 +5,6 @@ import errno
 import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
@@ -16,6 +14,7 @@ import torch
 import torchvision
 from PIL import Image
 from safetensors.torch import save_file
+from sharing.loopback import FixedSite, Reply, refusal
 from timm.models._hub import save_for_hf
 
 from apt_bench.benchmark.classes import imagenet_classes
@@ -53,34 +52,16 @@ def trained():
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """An empty cache, and a loopback Hub that answers every request with `status`."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            server.requests.append(self.path)
-            self.send_response(server.status)
-            if server.status == 404:
-                self.send_header("X-Error-Code", "RepoNotFound")
-            self.send_header("Content-Length", "0")
-            self.end_headers()
-
-        do_GET = do_HEAD
-
-        def log_message(self, *args):
-            pass
-
-    server = HTTPServer(("127.0.0.1", 0), Handler)
-    server.status, server.requests = 403, []
-    server.url = f"http://127.0.0.1:{server.server_port}"
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    """An empty cache, and a loopback Hub that answers every request with `reply`."""
+    server = FixedSite(Reply(403))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
     monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     yield server
-    server.shutdown()
-    server.server_close()
+    server.close()
 
 
 @pytest.mark.parametrize(
@@ -110,7 +91,7 @@ def test_a_wrong_name_gets_one_message_before_any_request(hub, name, message):
 def test_a_failed_download_differs_from_a_missing_model(hub, name):
     with pytest.raises(EnvironmentFailure, match="download failed"):
         load_classifier(name)
-    hub.status = 404
+    hub.reply = refusal(404, "RepoNotFound")
     with pytest.raises(InputError, match="no such model"):
         load_classifier(name)
     assert hub.requests

@@ -98,6 +98,17 @@ class PhotoSite(Site):
         return Reply(404) if content is None else Reply(body=content)
 
 
+class FixedSite(Site):
+    """Answers every request with `reply`."""
+
+    def __init__(self, reply):
+        self.reply = reply
+        super().__init__()
+
+    def answer(self, request):
+        return self.reply
+
+
 @dataclass
 class Repo:
     private: bool = True
