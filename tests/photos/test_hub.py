@@ -1,15 +1,12 @@
 """The real clients against a loopback Hub, in a child process because they read HF_ENDPOINT at import."""
 
-import hashlib
 import io
 import json
 import os
 import re
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from contextlib import closing
 
 import httpx2
 import pyarrow as pa
@@ -17,11 +14,11 @@ import pyarrow.parquet as pq
 import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
 from PIL import Image
+from sharing.loopback import STRANGER, WRITER, Hub, Reply, Repo
 
 from apt_bench.benchmark.errors import EnvironmentFailure
 from apt_bench.benchmark.hub_errors import hub_errors
 
-COMMITS = {"main": "a" * 40, "old": "b" * 40}
 SHARD = "data/validation-00000-of-00001.parquet"
 ROWS, PADDING = 40, 100_000
 CLIENT = """
@@ -48,11 +45,11 @@ CASES = {
     "main": ("o/open", "", {"limit": 2}),
     "old": ("o/open@old", "", {"limit": 2}),
     "sampled": ("o/sampled", "", {"per_class": 1}),
-    "accepted": ("hf://datasets/o/gated", "member", {"limit": 2}),
+    "accepted": ("hf://datasets/o/gated", WRITER, {"limit": 2}),
     "local path": ("o/paths", "", {}),
     "no login": ("o/gated", "", {}),
-    "terms": ("o/gated", "stranger", {}),
-    "missing": ("o/missing", "stranger", {}),
+    "terms": ("o/gated", STRANGER, {}),
+    "missing": ("o/missing", STRANGER, {}),
     "private or missing": ("o/missing", "", {}),
     "expired": ("o/open", "expired", {}),
     "revision": ("o/open@nope", "", {}),
@@ -71,48 +68,27 @@ def shard(images, names):
     return sink.getvalue()
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path, token = unquote(urlsplit(self.path).path), self.headers.get("Authorization", "")[7:]
-        route = re.fullmatch(r"(?:/api)?/datasets/o/(\w+)(?:/([\w-]+)/(\w+)/?(.*))?", path)
-        name, action, revision, file = route.groups() if route else ("missing", None, None, None)
-        commit = COMMITS.get(revision or "main", revision)
-        if token == "expired":
-            return self.reply(401, {"X-Error-Message": "Invalid credentials in Authorization header"})
-        if name == "down":
-            return self.reply(503)
-        if name == "missing":
-            return self.reply(404 if token else 401, {"X-Error-Code": "RepoNotFound"})
-        if commit not in COMMITS.values():
-            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
-        content = self.server.shards["old" if commit == COMMITS["old"] else name]
-        if action in (None, "revision"):
-            return self.reply(200, body=json.dumps({"id": f"o/{name}", "sha": commit}).encode())
-        if action == "tree":
-            folder = [] if file else [{"type": "directory", "path": "data", "oid": "0"}]
-            leaf = [{"type": "file", "path": SHARD, "size": len(content), "oid": "1"}]
-            entries = folder + leaf * bool(file or "recursive=true" in self.path.lower())
-            return self.reply(200, body=json.dumps(entries).encode())
-        if file != SHARD:
-            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        if name == "gated" and token != "member":
-            return self.reply(403 if token else 401, {"X-Error-Code": "GatedRepo"})
-        first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
-        self.server.sent[name] += last + 1 - first
-        return self.reply(206, {"ETag": hashlib.sha256(content).hexdigest()}, content[first : last + 1])
+class PhotoHub(Hub):
+    """Adds the branch `old`, an expired token and an outage, and counts the bytes sent of `o/sampled`."""
 
-    do_HEAD = do_GET
+    sent = 0
 
-    def reply(self, status, headers=None, body=b""):
-        self.send_response(status)
-        for header in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(*header)
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body)
+    def add(self, name, *shards, gated=False):
+        repo = self.repos[f"o/{name}"] = Repo(private=False, gated=gated)
+        for content in shards:
+            repo.commit({SHARD: content})
 
-    def log_message(self, *_):
-        pass
+    def answer(self, request):
+        if request.headers.get("Authorization") == "Bearer expired":
+            return Reply(401, headers={"X-Error-Message": "Invalid credentials in Authorization header"})
+        if "/o/down" in request.route:
+            return Reply(503)
+        previous = list(self.repos["o/open"].commits)[-2]
+        request.route = request.route.replace("/revision/old", f"/revision/{previous}")
+        reply = super().answer(request)
+        if request.command == "GET" and request.route.endswith(SHARD) and "/o/sampled/" in request.route:
+            self.sent += len(reply.body)
+        return reply
 
 
 @pytest.fixture(scope="module")
@@ -121,29 +97,26 @@ def answers(tmp_path_factory):
     for n in range(ROWS):
         Image.new("L", (2, 2), n).save(home / "private.png")
         images.append({"bytes": (home / "private.png").read_bytes() + bytes(PADDING), "path": f"p{n}.png"})
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.shards = dict.fromkeys(("open", "gated", "sampled"), shard(images, ["dog", "cat"]))
-        server.shards["old"] = shard(images, ["cat", "dog"])
-        outside = pa.array(
-            [{"bytes": None, "path": str(home / "private.png")}],
-            pa.struct({"bytes": pa.binary(), "path": pa.string()}),
-        )
-        server.shards["paths"] = shard(outside, ["cat", "dog"])
-        server.sent = dict.fromkeys(server.shards, 0)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    outside = pa.array(
+        [{"bytes": None, "path": str(home / "private.png")}],
+        pa.struct({"bytes": pa.binary(), "path": pa.string()}),
+    )
+    with closing(PhotoHub()) as hub:
+        newest = shard(images, ["dog", "cat"])
+        hub.add("open", shard(images, ["cat", "dog"]), newest)
+        hub.add("sampled", newest)
+        hub.add("gated", newest, gated="manual")
+        hub.add("paths", shard(outside, ["cat", "dog"]))
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_ENDPOINT": hub.url,
             "HF_HOME": str(home),
             "HF_UPDATE_DOWNLOAD_COUNTS": "0",
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "no_proxy": "127.0.0.1",
         }
         command = [sys.executable, "-c", CLIENT, json.dumps(CASES)]
-        try:
-            output = subprocess.check_output(command, env=environment, cwd=home, timeout=300)
-        finally:
-            server.shutdown()
-    return json.loads(output) | {"sent": server.sent}
+        output = subprocess.check_output(command, env=environment, cwd=home, timeout=300)
+    return json.loads(output) | {"sent": hub.sent}
 
 
 def test_a_repository_is_read_at_its_revision(answers):
@@ -154,7 +127,7 @@ def test_a_repository_is_read_at_its_revision(answers):
 def test_a_sample_fetches_little_more_than_its_own_photos(answers):
     assert sorted(label for _, label, _ in answers["sampled"]) == [0, 1]
     assert all(id_ == f"p{shade}" for id_, _, shade in answers["sampled"])
-    assert answers["sent"]["sampled"] < ROWS * PADDING / 4
+    assert 0 < answers["sent"] < ROWS * PADDING / 4
 
 
 def test_a_repository_cannot_name_a_local_file(answers):

@@ -81,8 +81,7 @@ def whole_number(text: str) -> int | None:
 
 
 def is_imagenet(classes: Classes) -> bool:
-    # The length comes first because the list itself costs an import of torch.
-    return len(classes) == 1000 and classes == imagenet_classes()
+    return classes == imagenet_classes()
 
 
 def as_synsets(names: Sequence[str], classes: Classes) -> Sequence[str]:

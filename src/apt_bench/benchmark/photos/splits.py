@@ -44,9 +44,12 @@ def repository_files(repository: str, split: str | None) -> list[DataFile]:
 
     name, _, revision = repository.partition("@")
     with hub_errors(repository):
-        commit = HfApi().dataset_info(name, revision=revision or None, timeout=30).sha
-    note(f"Reading the labels of {name} at commit {commit}.")
-    return _resolve(f"hf://datasets/{name}", split, repository, commit)
+        info = HfApi().dataset_info(name, revision=revision or None, timeout=30)
+        if info.gated:
+            # The gate refuses a request for any file but the card. `datasets` would drop the reason.
+            HfApi().file_exists(name, ".huggingface.yaml", repo_type="dataset", revision=info.sha)
+    note(f"Reading the labels of {name} at commit {info.sha}.")
+    return _resolve(f"hf://datasets/{name}", split, repository, info.sha)
 
 
 def _resolve(
