@@ -18,6 +18,7 @@ from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.manifest import SetInfo
 from apt_bench.benchmark.result import Answers, Result
 from apt_bench.evaluate.gate import Gate
+from apt_bench.evaluate.scoring import score
 
 SOURCE, FIRST, SECOND = (tiny.classifier(seed).identity for seed in range(3))
 PAGE = Path(__file__).parents[2] / "docs" / "gate.md"
@@ -81,6 +82,20 @@ def test_a_broken_model_does_not_pass_on_the_baselines_own_set():
         assert not Gate().check([result([0] * 20, clean=[0] * 20, model=model)], baseline)
 
 
+@pytest.mark.parametrize(("edits_right", "rules"), [(2, ["baseline", "baseline_clean"]), (40, ["baseline"])])
+def test_a_model_with_one_answer_fails_although_the_edits_defeat_the_baseline(edits_right, rules):
+    labels = np.arange(50) % 5
+
+    def answering(model, clean, edited):
+        sides = (Answers(predictions=side.tolist(), confidences=[0.5] * 50) for side in (clean, edited))
+        changes = dict(zip(("clean", "edited"), sides, strict=True), labels=labels.tolist())
+        return result([1] * 50, model=model).model_copy(update=changes)
+
+    export = answering(SECOND, labels, (labels + (np.arange(50) >= edits_right)) % 5)
+    verdict = Gate().check([answering(FIRST, 0 * labels, 0 * labels)], [export])
+    assert not verdict and [check.rule for check in verdict.checks] == rules
+
+
 def test_a_baseline_must_be_one_result_on_the_same_set():
     with pytest.raises(InputError, match="needs the same images"):
         Gate().check([result([1])], [result([1], digest="1")])
@@ -106,6 +121,14 @@ def test_exit_statuses(cli, factory, small, other, tmp_path, workspace):
     for baseline in (good, entry["result"]):
         assert cli("eval", "--model", bad, small.folder, "--baseline", baseline).status == 1
         assert cli("eval", "--model", good, small.folder, "--baseline", baseline).status == 0
+
+
+def test_a_stored_baselines_name_stays_text_beside_json(cli, factory, small, tmp_path):
+    [stored] = score(tiny.classifier(), small)
+    renamed = stored.model.model_copy(update={"name": "old\x1b[2J\nThe gate passed."})
+    stored.model_copy(update={"model": renamed}).save(tmp_path / "old.json")
+    run = cli("eval", "--model", factory(1), small.folder, "--baseline", tmp_path / "old.json", "--json")
+    assert run.status == 1 and r"old\x1b[2J\nThe gate passed." in run.err
 
 
 @pytest.fixture

@@ -90,6 +90,7 @@ def command(
         baseline or [], baseline_checkpoint, baseline_classes, baseline_preprocess
     )
 
+    from apt_bench.benchmark.markup import terminal_text
     from apt_bench.benchmark.notes import note, stderr
     from apt_bench.benchmark.workspace import Workspace
     from apt_bench.evaluate import output
@@ -133,7 +134,7 @@ def command(
     print(output.as_json(evaluation) if json else output.as_text(evaluation))
     if json:
         for remark in output.remarks(evaluation):
-            note(remark)
+            note(terminal_text(remark))
     if not all(check.passed for check in evaluation.checks):
         raise typer.Exit(1)
 

@@ -3,6 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mode
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.manifest import SetInfo
@@ -92,22 +97,37 @@ def compare(result: Result, baseline: Result) -> Iterator[Check]:
     if result.white_box != baseline.white_box:
         caveat = f"; the set was made for {'this model' if result.white_box else 'the baseline'} alone"
     yield _paired_test(result, baseline, "baseline", "edited", caveat)
-    if baseline.white_box:
-        # The baseline gets next to none of its own edits right, so even a broken model would match it there.
+    # A baseline that the edits defeat, such as an export of the source model, lets a broken model match it.
+    one_answer = np.equal(baseline.labels, mode(baseline.labels))
+    if baseline.white_box or not _Difference.of(one_answer, is_right(baseline, baseline.edited)).worse:
         yield _paired_test(result, baseline, "baseline_clean", "clean", "")
+
+
+@dataclass(frozen=True)
+class _Difference:
+    gained: int
+    lost: int
+    p: float
+
+    @classmethod
+    def of(cls, ours: NDArray[np.bool_], theirs: NDArray[np.bool_]) -> Self:
+        gained, lost = int((ours & ~theirs).sum()), int((theirs & ~ours).sum())
+        return cls(gained, lost, float(mcnemar(gained, lost)))
+
+    @property
+    def worse(self) -> bool:
+        return self.lost > self.gained and self.p < SIGNIFICANCE
 
 
 def _paired_test(result: Result, baseline: Result, rule: str, side: str, caveat: str) -> Check:
     ours, theirs = (is_right(one, getattr(one, side)) for one in (result, baseline))
-    gained, lost = int((ours & ~theirs).sum()), int((theirs & ~ours).sum())
-    p = float(mcnemar(gained, lost))
-    worse = lost > gained and p < SIGNIFICANCE
+    found = _Difference.of(ours, theirs)
     finding = (
-        f"{side} accuracy {ours.mean():.4g} is {'worse than' if worse else 'not found worse than'} the "
+        f"{side} accuracy {ours.mean():.4g} is {'worse than' if found.worse else 'not found worse than'} the "
         f"{theirs.mean():.4g} of {baseline.model.name} "
-        f"(photos lost: {lost}, gained: {gained}, p = {p:.2g}{caveat})"
+        f"(photos lost: {found.lost}, gained: {found.gained}, p = {found.p:.2g}{caveat})"
     )
-    return Check(result, rule, not worse, finding)
+    return Check(result, rule, not found.worse, finding)
 
 
 def baseline_for(info: SetInfo, baseline: Sequence[Result]) -> Result:
