@@ -31,6 +31,17 @@ def test_a_revision_is_pinned(cli, hub, first, namesake, workspace, tmp_path):
     assert hub.requests == []
 
 
+def test_a_missing_local_set_is_not_looked_for_on_the_hub(hub, first, workspace, tmp_path, monkeypatch):
+    publish(first, REPO)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "lab").mkdir()
+    hub.requests.clear()
+    with pytest.raises(InputError, match="no set edits in the folder lab"):
+        fetch_sets(REPO, workspace)
+    assert hub.requests == []
+    assert list(fetch_sets(f"{REPO}@main", workspace)[0]) == list(first)
+
+
 def test_a_commit_during_the_download_changes_nothing(hub, first, namesake):
     publish(first, REPO)
     hub.fail("HEAD .*manifest.json", lambda: publish(namesake, REPO, overwrite=True))

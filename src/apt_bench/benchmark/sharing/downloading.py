@@ -59,9 +59,21 @@ def download(
 def fetch_sets(name: str | Path, workspace: Workspace, photos: str | Path | None = None) -> list[ImageSet]:
     """What a command's SET stands for: a local set, or else all that `download` would bring."""
     name = str(name)
-    if not is_local_set(name, workspace) and (sets := _find(name)):
-        return _install(sets, workspace, photos, None, overwrite=False)
+    if not is_local_set(name, workspace):
+        _refuse_missing_folder(name)
+        if sets := _find(name):
+            return _install(sets, workspace, photos, None, overwrite=False)
     return [workspace.open_set(name)]
+
+
+def _refuse_missing_folder(name: str) -> None:
+    """A gate on `gate/set` must not fall back on whoever owns that name on the Hub."""
+    path, match = Path(name), HUB_NAME.fullmatch(name)
+    if match and not match["revision"] and path.parent.is_dir() and not path.is_dir():
+        raise InputError(
+            f"There is no set {path.name} in the folder {path.parent}. Check the path, or write "
+            f"{name}@main for the Hub repository."
+        )
 
 
 def is_local_set(name: str, workspace: Workspace) -> bool:
