@@ -28,7 +28,7 @@ def test_only_licensed_photos_are_shown_and_only_web_links(workspace, store, tmp
     changes = [
         {"license": None, "author": "private-author"},
         {"license": "© All Rights Reserved"},
-        {"page": "javascript:alert(1)", "license": "file:///licence.txt"},
+        {"page": "javascript:alert(1)", "license": "CC0 file:///licence.txt"},
         {},  # skipped, so it holds no edit
         {},
     ]
@@ -49,6 +49,19 @@ def test_only_licensed_photos_are_shown_and_only_web_links(workspace, store, tmp
     assert links == {"https://example.org/4", "https://creativecommons.org/licenses/by/2.0/"}
     assert len(photos_in(site("--gallery", 1))) == 2
     assert photos_in(site("--gallery", 0)) == []
+
+
+@pytest.mark.parametrize(
+    ("licence", "shown"),
+    [
+        *((text, True) for text in ("CC BY-SA 4.0", "cc-by-2.0", "CC0", "Public Domain", "Apache-2.0")),
+        *((text, False) for text in ("© 2024 Acme", "internal use only", "MIT lab only", "3", "CC BY-ND")),
+    ],
+)
+def test_only_an_open_licence_puts_a_photo_on_the_site(workspace, store, cli, licence, shown):
+    edits = rewritten(tiny.image_set(workspace.set_folder("edits"), 1), lambda *_: {"license": licence})
+    put_on(store, "net", edits, 1)
+    assert bool(photos_in(cli("leaderboard", "--format", "html").out)) == shown
 
 
 def test_a_set_with_the_same_name_lends_no_photos(workspace, store, cli):

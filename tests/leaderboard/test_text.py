@@ -86,7 +86,7 @@ def outputs(name):
         workspace = Workspace(Path(folder))
         image_set = rewritten(
             tiny.image_set(workspace.set_folder("edits"), 1),
-            lambda index, row: {"id": name, "author": name, "license": f"CC {name}"},
+            lambda index, row: {"id": name, "author": name, "license": f"CC BY {name}"},
             recipe_name=name,
             source_model=model(f"{name}s"),
             classes=tuple(f"{name}{index}" for index in range(5)),

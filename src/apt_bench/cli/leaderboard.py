@@ -42,7 +42,7 @@ def command(
         int, typer.Option(min=0, max=200, metavar="N", help="Edits of each set in the site's gallery.")
     ] = 8,
     unlicensed_photos: Annotated[
-        bool, typer.Option("--unlicensed-photos", help="Let the site show photos that declare no licence.")
+        bool, typer.Option("--unlicensed-photos", help="Let the site show photos with no open licence.")
     ] = False,
     workspace: WorkspaceOption = None,
 ) -> None:

@@ -40,7 +40,7 @@ class PageOptions:
     gallery: int = 8
     """How many edits of each set the site shows."""
     unlicensed_photos: bool = False
-    """Whether the site may show photos that declare no licence."""
+    """Whether the site may show photos that declare no open licence."""
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,11 @@ from typing import Self
 from apt_bench.benchmark.markup import terminal_text
 from apt_bench.benchmark.rows import Row
 
-_NO_LICENCE = re.compile(
-    r"\W*(none|null|nan|n/?a|unknown|unlicen[sc]ed)?\W*"
-    r"|.*(rights reserved|proprietary|private|confidential).*",
+# There are endless ways to withhold a photo, so only known licences count. NoDerivatives forbids an edit.
+_OPEN_LICENCE = re.compile(
+    r"(?!.*(\bnd\b|no.?deriv))"
+    r"(https?://(www\.)?creativecommons\.org/|cc.?(by|0)|creative commons|public domain"
+    r"|(mit|apache|bsd)([ -]licen[sc]e)?([ -]\d.*)?$)",
     re.IGNORECASE | re.DOTALL,
 )
 _CREATIVE_COMMONS = re.compile(r"https?://creativecommons\.org/licenses/([a-z-]+)/(\d\.\d)/?")
@@ -37,7 +39,8 @@ class Credit:
 
 
 def declares_licence(licence: str | None) -> bool:
-    return not _NO_LICENCE.fullmatch(licence or "")
+    """Whether it is one that lets a site show the photo and its edit."""
+    return bool(_OPEN_LICENCE.match(licence or ""))
 
 
 def _link(address: str | None) -> str | None:

@@ -49,7 +49,7 @@ def galleries(board: Board, image_sets: Sequence[ImageSet], size: int, unlicense
             found.append(Gallery(scored.label, board.source_label(scored), pairs))
         elif not unlicensed:
             note(
-                f"The gallery leaves out {scored.label}: it has no edited photo that declares a licence. "
+                f"The gallery leaves out {scored.label}: it has no edited photo under an open licence. "
                 "If the photos may be shown, add --unlicensed-photos."
             )
     return found
