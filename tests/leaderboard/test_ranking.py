@@ -130,6 +130,31 @@ def test_namesakes_stay_apart(store):
     assert set(covered()[0]) == {f"a ({A.digest[:8]})", f"a ({twin_set.digest[:8]})"}
 
 
+def test_two_names_with_other_answers_are_two_models(store):
+    plain, defended, alias, again = (
+        model(name, weights).model_copy(update={"variant": "0" * 64})
+        for name, weights in (("plain", "w1"), ("defended", "w1"), ("alias", "w2"), ("again", "w2"))
+    )
+    own = set_info("own").model_copy(update={"source_model": plain})
+    for info in (A, own):
+        for who, right in ((plain, 10), (defended, 30), (alias, 20), (again, 20)):
+            put(store, who, info, right)
+    found = {label: s.scores.accuracy.value for label, s in standings().items()}
+    assert found == {"defended": 0.75, "again": 0.5, "plain": 0.25}
+    assert "edited for plain by" in Leaderboard.load().render("md")
+
+
+def test_a_set_is_never_averaged_with_the_few_photos_that_it_began_with(store):
+    trial = set_info("a", n=4, source="source-a", digest="before --limit grew")
+    put(store, "early", trial, 4)
+    for name, right in (("early", 10), ("late", 20)):
+        for info in (A, B):
+            put(store, name, info, right)
+    assert covered()[-1] == [f"a ({trial.digest[:8]})"]
+    assert ranks() == {"late": 1, "early": 2}
+    assert standings()["early"].scores.accuracy.value == 0.25
+
+
 def test_models_with_a_part_in_the_sets_are_marked(store):
     involved = [
         "vgg16.tv_in1k",

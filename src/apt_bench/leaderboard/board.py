@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,7 +13,7 @@ from apt_bench.benchmark.manifest import SetInfo
 from apt_bench.benchmark.markup import terminal_text
 from apt_bench.benchmark.result import Result, SetReport
 from apt_bench.benchmark.workspace import COMMITTED, SAMPLE, ResultStore
-from apt_bench.leaderboard.entries import Entry, ModelKey, model_key
+from apt_bench.leaderboard.entries import Entry, ModelKey, ambiguous_keys, model_key
 from apt_bench.leaderboard.independence import INDEPENDENCE_FILE, involvements
 
 SHORTEST_DIGEST = 6
@@ -53,10 +53,8 @@ def read_board(store: ResultStore, committed: ResultStore | None = None, only: S
     `only` chooses sets by name, label or the start of the digest.
     """
     shared = {path.parent.name for path in committed.result_paths()} if committed else set()
-    infos: dict[str, SetInfo] = {}
     rows: dict[str, tuple[list[str], list[int]]] = {}
-    entries: dict[str, dict[ModelKey, Entry]] = {}
-    names: set[ModelIdentity] = set()
+    found: list[Entry] = []
     for path, own in _result_files(store, committed):
         result = Result.load(path)
         digest = result.set.digest
@@ -65,11 +63,15 @@ def read_board(store: ResultStore, committed: ResultStore | None = None, only: S
                 f"{path} lists other photos or labels than another result for the set {result.set.name}, "
                 "so one of them was altered. Delete it and run `apt-bench eval` again."
             )
-        infos.setdefault(digest, result.set)
-        names.add(result.model)
-        by_model, key = entries.setdefault(digest, {}), model_key(result.model)
-        if key not in by_model or (by_model[key].precision, result.precision) == ("bf16", "fp32"):
-            by_model[key] = Entry.of(result, local=own and path.parent.name in shared)
+        found.append(Entry.of(result, local=own and path.parent.name in shared))
+
+    infos: dict[str, SetInfo] = {}
+    entries: dict[str, dict[ModelKey, Entry]] = {}
+    for entry in _told_apart(found):
+        infos.setdefault(entry.set.digest, entry.set)
+        by_model, key = entries.setdefault(entry.set.digest, {}), model_key(entry.model)
+        if key not in by_model or (by_model[key].precision, entry.precision) == ("bf16", "fp32"):
+            by_model[key] = entry
 
     reports = _fullest_reports([*store.reports(), *(committed.reports() if committed else [])])
     labels = _distinct({digest: (info.name, digest[:8], digest) for digest, info in infos.items()})
@@ -78,7 +80,22 @@ def read_board(store: ResultStore, committed: ResultStore | None = None, only: S
     released = {s.info.digest for s in sets if store.report_path(s.info).parent.name in shared}
     own_marks = store.folder.parent / INDEPENDENCE_FILE
     marks = own_marks if own_marks.is_file() else COMMITTED.folder.parent / INDEPENDENCE_FILE
-    return Board(_groups(sets, released, chosen=bool(only)), _model_labels(sets), involvements(marks, names))
+    involved = involvements(marks, {entry.model for entry in found})
+    return Board(_groups(sets, released, chosen=bool(only)), _model_labels(sets), involved)
+
+
+def _told_apart(entries: Sequence[Entry]) -> Iterator[Entry]:
+    """Where one key stands for two models, their names join it. `eval` stores them by name too."""
+    ambiguous = ambiguous_keys(entries)
+
+    def named(model: ModelIdentity) -> ModelIdentity:
+        if model_key(model) not in ambiguous:
+            return model
+        return model.model_copy(update={"variant": text_digest(model.variant, model.name)})
+
+    for entry in entries:
+        info = entry.set.model_copy(update={"source_model": named(entry.set.source_model)})
+        yield replace(entry, model=named(entry.model), set=info)
 
 
 def _result_files(store: ResultStore, committed: ResultStore | None) -> Iterator[tuple[Path, bool]]:
@@ -110,12 +127,22 @@ def _chosen(sets: list[ScoredSet], only: Sequence[str]) -> list[ScoredSet]:
 def _groups(sets: list[ScoredSet], released: Collection[str], chosen: bool) -> list[list[ScoredSet]]:
     """Sets with other classes never share a group. Unless they were chosen together, neither do released
     sets, the user's own and the sample: a model is unranked in a group when it lacks any of its sets.
+    A set that has since been extended stands alone, or its few photos would weigh as much as all of them.
     """
     groups: dict[tuple[int, str], list[ScoredSet]] = {}
     for scored in sets:
         origin = 2 if scored.info.name == SAMPLE.name else 0 if scored.info.digest in released else 1
-        groups.setdefault((0 if chosen else origin, scored.info.classes), []).append(scored)
+        key = 0 if chosen else origin, scored.info.classes
+        if any(_extends(other, scored) for other in sets):
+            key = 3, scored.info.digest
+        groups.setdefault(key, []).append(scored)
     return [groups[key] for key in sorted(groups, key=lambda key: key[0])]
+
+
+def _extends(later: ScoredSet, earlier: ScoredSet) -> bool:
+    """As `generate` does with a larger `--limit`: the same set in all but its photos, which are more."""
+    resized = earlier.info.model_copy(update={"digest": later.info.digest, "n": later.info.n})
+    return resized == later.info and set(earlier.ids) < set(later.ids)
 
 
 def _model_labels(sets: list[ScoredSet]) -> dict[ModelKey, str]:

@@ -1,5 +1,6 @@
 """A result cut down to what a leaderboard needs, so that thousands fit in memory."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,6 +13,7 @@ from apt_bench.benchmark.result import Result
 from apt_bench.benchmark.scores import Scores, is_right
 
 ModelKey = tuple[str, str | None, Preprocessing]
+CONFIDENCE_ROUNDING = 1e-3
 
 
 def model_key(model: ModelIdentity) -> ModelKey:
@@ -53,3 +55,16 @@ class Entry:
             confidence_drops=np.array(result.clean.confidences) - confidences,
             predictions=np.array(result.edited.predictions),
         )
+
+
+def ambiguous_keys(entries: Iterable[Entry]) -> set[ModelKey]:
+    """The keys of users' models that gave two sets of answers: no digest covers all of a model's code."""
+    first: dict[tuple[ModelKey, str, Precision], Entry] = {}
+    keys = set()
+    for entry in (entry for entry in entries if entry.model.variant):
+        key = model_key(entry.model)
+        twin = first.setdefault((key, entry.set.digest, entry.precision), entry)
+        drift = np.abs(twin.confidence_drops - entry.confidence_drops).max()
+        if drift > CONFIDENCE_ROUNDING or not np.array_equal(twin.predictions, entry.predictions):
+            keys.add(key)
+    return keys
