@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 

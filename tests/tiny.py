@@ -20,6 +20,16 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is abse
 
 CLASSES = ("ant", "bee", "cat", "dog", "eel")
 PREPROCESSING = Preprocessing(resize=36, size=32, interpolation="bicubic", mean=(0.5,) * 3, std=(0.25,) * 3)
+# The tiny LPIPS and generator have scales of their own.
+RECIPE = {
+    "steps": 2,
+    "views": 3,
+    "rate": 3e-3,
+    "precision": "fp32",
+    "distance": 5,
+    "local_distance": 0,
+    "lpips": 0,
+}
 
 
 def photo(seed):

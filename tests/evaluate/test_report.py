@@ -12,7 +12,7 @@ from sharing.loopback import Reply
 from torch_fidelity.metric_fid import fid_features_to_statistics
 
 from apt_bench.benchmark.classes import imagenet_classes
-from apt_bench.benchmark.clip import Clip, class_embeddings
+from apt_bench.benchmark.clip import Clip, name_embeddings, prompt_names
 from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.imageset import write_set
 from apt_bench.benchmark.pixels import decode_png, encode_png
@@ -86,7 +86,10 @@ def test_clip_is_filled_in_later_and_then_not_loaded_again(small, clip, monkeypa
     )
     edits = [row.status != "skipped" for row in small]
     assert report.clip_similarity == pytest.approx((clean * edited).sum(1)[edits].mean().item(), abs=1e-5)
-    prompts, labels = class_embeddings(clip, tiny.CLASSES), np.array([row.label for row in small])
+    prompts, labels = (
+        name_embeddings(clip, prompt_names(tiny.CLASSES)),
+        np.array([row.label for row in small]),
+    )
     for figure, features in ((report.clip_top1, edited), (report.clip_top1_clean, clean)):
         assert figure == ((features @ prompts.T).argmax(1).numpy() == labels).mean()
 
@@ -94,6 +97,11 @@ def test_clip_is_filled_in_later_and_then_not_loaded_again(small, clip, monkeypa
 def test_a_crash_in_a_metric_leaves_it_blank(small, monkeypatch):
     monkeypatch.setattr("apt_bench.evaluate.report.load_clip", lambda: 1 / 0)
     assert measure_set(small).blank["clip_top1"].startswith("ZeroDivisionError")
+
+
+def test_a_blanks_reason_names_no_folder(small, tmp_path, monkeypatch):
+    monkeypatch.setattr("apt_bench.evaluate.report.load_clip", (tmp_path / "clip.bin").read_bytes)
+    assert measure_set(small).blank["clip_top1"].endswith(" 'clip.bin'")
 
 
 def test_classes_with_one_prompt_count_as_one(small, tmp_path, clip, monkeypatch):

@@ -18,7 +18,7 @@ def photos(tmp_path):
 
 @pytest.fixture
 def params(generator):
-    return {"generator": generator, "steps": 2, "views": 2, "rate": 3e-3, "precision": "fp32"}
+    return tiny.RECIPE | {"generator": generator}
 
 
 @pytest.fixture

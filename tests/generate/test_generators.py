@@ -11,7 +11,7 @@ from apt_bench.benchmark.pixels import decode_png
 from apt_bench.generate import run
 from apt_bench.generate.assemble import assemble
 from apt_bench.generate.generators.gan import GanGenerator, inversion_rate
-from apt_bench.generate.generators.vae import VaeGenerator
+from apt_bench.generate.generators.vae import VaeGenerator, _NormSilu
 from apt_bench.generate.judge import to_tensor
 from apt_bench.generate.photo_weights import PhotoWeights
 from apt_bench.generate.recipe import load_recipe
@@ -176,3 +176,16 @@ def test_a_long_run_prints_its_estimate_first(make, params, monkeypatch, capsys)
     with pytest.raises(KeyboardInterrupt):
         make(params=params | {"steps": 10**7})
     assert "hours" in capsys.readouterr().err
+
+
+def test_the_cheap_norm_gradient_is_close_to_the_true_one():
+    torch.manual_seed(0)
+    norm, h, probe = torch.nn.GroupNorm(2, 8), torch.randn(2, 8, 32, 32), torch.randn(2, 8, 32, 32)
+    norm.weight.data.uniform_(-2, 2)
+    h = (h * torch.tensor([1, 1, 1, 1, 9, 9, 9, 9]).view(8, 1, 1)).contiguous(
+        memory_format=torch.channels_last
+    )
+    h.requires_grad_()
+    (ours,) = torch.autograd.grad(_NormSilu.apply(h, norm), h, probe)
+    (true,) = torch.autograd.grad(torch.nn.functional.silu(norm(h)), h, probe)
+    assert (ours - true).norm() < 0.05 * true.norm()

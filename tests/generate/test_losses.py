@@ -108,3 +108,9 @@ def test_realism_is_equation_6_and_stays_finite():
     values = losses.realism(lambda images, labels: [logits, logits], PHOTO, LABEL)
     assert values[0].item() == pytest.approx(2 * (1 - logits[0].sigmoid()).log().mean().item())
     assert values[1].item() == pytest.approx(-200)
+
+
+def test_the_guards_cost_nothing_until_their_limits():
+    assert losses.wall(torch.tensor([[0.1, 0.16], [0.18, 0.2]]), 0.2).tolist() == pytest.approx([0, 0.002])
+    shifts = [losses.colour_shift(PHOTO + shift, PHOTO).item() for shift in (0.03, -0.05)]
+    assert shifts == pytest.approx([0, 3 * 63**2 * 0.01**2], rel=1e-3)

@@ -15,6 +15,7 @@ from apt_bench.benchmark.photos import PhotoOptions
 from apt_bench.benchmark.pixels import decode_png
 from apt_bench.evaluate.scoring import score
 from apt_bench.generate.apt import Apt
+from apt_bench.generate.assemble import public_name
 from apt_bench.generate.journal import Journal
 from apt_bench.generate.judge import after_blur, after_jpeg, to_tensor
 
@@ -56,7 +57,6 @@ def test_rows_say_what_the_stored_pixels_do(make, photos, params):
         original, edit = decode_png(row.original), decode_png(row.image)
         gap = distance(to_tensor([edit], CPU), distance.describe(to_tensor([original], CPU)))
         assert row.distance == pytest.approx(gap.distance.item(), abs=1e-6)
-        assert row.distance <= 0.2
         if row.status == "skipped":
             assert row.image == row.original
         else:
@@ -66,7 +66,17 @@ def test_rows_say_what_the_stored_pixels_do(make, photos, params):
             ]
 
 
-def test_an_edit_past_the_bound_is_stored_unedited(make, monkeypatch):
+@pytest.mark.parametrize("budget", [{"distance": 0.05}, {"local_distance": 0.1}])
+def test_a_small_budget_holds_and_is_still_used(make, params, budget):
+    rows = list(make(params=params | budget | {"steps": 5}))
+    ((column, bound),) = budget.items()
+    assert all(getattr(row, column) <= bound for row in rows)
+    assert sum(row.image != row.original for row in rows) >= 3
+
+
+@pytest.mark.parametrize("budget", [{"distance": 0.05}, {"local_distance": 0.1}])
+def test_an_edit_past_the_bound_is_stored_unedited(make, params, budget, monkeypatch):
+    params |= budget
     monkeypatch.setattr(Apt, "__call__", lambda self, classifier, images, labels, seeds: 1 - images)
     assert [(row.status, row.image == row.original, row.distance) for row in make()] == [
         ("resisted", True, 0)
@@ -194,10 +204,50 @@ def test_an_interruption_costs_only_the_photo_in_flight(make, monkeypatch, calls
 def test_a_non_finite_loss_costs_only_its_photo(make, monkeypatch, calls):
     loss = Apt.loss
     monkeypatch.setattr(Apt, "loss", lambda *args: loss(*args) * (torch.nan if len(calls) == 2 else 1))
-    with pytest.raises(EnvironmentFailure, match="not finite on 1 photos"):
+    first = make().manifest
+    assert (first.n, list(first.unreadable.values())) == (3, ["its loss was not finite"])
+    second = make().manifest
+    assert (second.n, second.unreadable, len(calls)) == (4, {}, 5)
+
+
+def test_a_loss_that_is_never_finite_makes_no_set(make, monkeypatch):
+    loss = Apt.loss
+    monkeypatch.setattr(Apt, "loss", lambda *args: loss(*args) * torch.nan)
+    with pytest.raises(EnvironmentFailure, match="not finite on any photo"):
         make()
-    assert len(make()) == 4
-    assert len(calls) == 5
+
+
+def test_a_deleted_photo_or_a_new_credit_is_noticed(make, photos, tmp_path):
+    make()
+    next(photos.glob("*/0.png")).unlink()
+    with pytest.raises(InputError, match="other photos"):
+        make()
+    assert len(make(overwrite=True)) == 3
+    table = tmp_path / "labels.csv"
+    lines = [f"{path.relative_to(photos)},{path.parent.name},Author" for path in photos.glob("*/*.png")]
+    table.write_text("\n".join(["file,label,author", *lines]))
+    assert [row.author for row in make(photos=PhotoOptions(labels=table), overwrite=True)] == ["Author"] * 3
+
+
+def test_rows_never_pass_to_a_run_with_other_settings(make, params, monkeypatch):
+    make(photos=PhotoOptions(limit=2))
+    unedited, add = {"params": params | {"steps": 0}, "overwrite": True}, Journal.add
+
+    def dying(self, key, row):
+        if row.image != row.original:
+            add(self, key, row)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "add", dying)
+        for options in (unedited, {}):
+            with pytest.raises(KeyboardInterrupt):
+                make(**options)
+    assert all(row.image == row.original for row in make(**unedited))
+
+
+def test_a_urls_secrets_are_not_recorded():
+    assert public_name("https://me:word@example.org/g.pkl?token=1") == "https://example.org/g.pkl"
 
 
 def test_an_unreadable_photo_is_named_counted_and_passed_over(make, photos, capsys):

@@ -15,7 +15,7 @@ from generate.worker import work
 
 from apt_bench.benchmark.imageset import ImageSet
 
-PHOTOS = 12
+PHOTOS = 24
 PATIENCE = 300
 
 
@@ -53,7 +53,9 @@ def run_to_the_end(processes, *jobs):
 
 
 def test_ten_kills_and_two_runs_at_once_change_no_pixel(processes, job, tmp_path):
-    expected = run_to_the_end(processes, (*job, tmp_path / "calm")).manifest.digest
+    calm = run_to_the_end(processes, (*job, tmp_path / "calm"))
+    expected, interrupted = calm.manifest.digest, 0
+    assert sum(row.image != row.original for row in calm) > PHOTOS / 2
     out, moments = tmp_path / "killed", random.Random(0)
     for target in sorted(moments.choices(range(1, PHOTOS + 1), k=9)) + [PHOTOS]:  # noqa: RUF005
         before, worker = saved(out), processes.Process(target=work, args=(*job, out))
@@ -63,6 +65,8 @@ def test_ten_kills_and_two_runs_at_once_change_no_pixel(processes, job, tmp_path
         worker.kill()
         worker.join()
         assert saved(out) >= before or (out / "manifest.json").exists()
+        interrupted += not (out / "manifest.json").exists()
+    assert interrupted >= 5
     resumed = run_to_the_end(processes, (*job, out))
     resumed.verify()
     assert resumed.manifest.digest == expected
@@ -70,6 +74,7 @@ def test_ten_kills_and_two_runs_at_once_change_no_pixel(processes, job, tmp_path
     shared = run_to_the_end(processes, *[(*job, tmp_path / "shared")] * 2)
     shared.verify()
     assert shared.manifest.digest == expected
+    assert len((tmp_path / "shared.log").read_text().splitlines()) == PHOTOS
     assert not (shared.folder / ".unfinished").exists()
 
 

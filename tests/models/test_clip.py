@@ -8,7 +8,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from apt_bench.benchmark.classes import imagenet_classes
-from apt_bench.benchmark.clip import TEMPLATES, class_embeddings, load_clip, prompt_names
+from apt_bench.benchmark.clip import TEMPLATES, load_clip, name_embeddings, prompt_names
 from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.models import ModelOptions, for_classes, load_classifier
 
@@ -48,7 +48,9 @@ def reference_embeddings(clip, classes):
 
 def test_cut_prompts_equal_open_clips_full_length_ones(clip, tmp_path):
     for model in (clip, load_clip(write_clip(tmp_path / "custom", custom_text=True))):
-        torch.testing.assert_close(class_embeddings(model, NAMES), reference_embeddings(model, NAMES))
+        torch.testing.assert_close(
+            name_embeddings(model, prompt_names(NAMES)), reference_embeddings(model, NAMES)
+        )
         assert not model.model.training and not any(p.requires_grad for p in model.model.parameters())
 
 
@@ -59,15 +61,15 @@ def test_images_go_through_open_clips_own_transform(clip, name):
 
 
 def test_the_cache_is_keyed_by_weights_and_prompts_and_survives_damage(clip, tmp_path, prompt_cache):
-    first = class_embeddings(clip, NAMES)
+    first = name_embeddings(clip, prompt_names(NAMES))
     (file,) = prompt_cache.rglob("*.safetensors")
     save_file({"embeddings": -first}, file)
-    assert torch.equal(class_embeddings(clip, NAMES), -first)
+    assert torch.equal(name_embeddings(clip, prompt_names(NAMES)), -first)
     file.write_bytes(b"cut short")
-    assert torch.equal(class_embeddings(clip, NAMES), first)
-    assert not torch.allclose(class_embeddings(clip, ("ant", "bee", "cat")), first)
+    assert torch.equal(name_embeddings(clip, prompt_names(NAMES)), first)
+    assert not torch.allclose(name_embeddings(clip, prompt_names(("ant", "bee", "cat"))), first)
     assert not torch.allclose(
-        class_embeddings(load_clip(write_clip(tmp_path / "tiny", seed=1)), NAMES), first
+        name_embeddings(load_clip(write_clip(tmp_path / "tiny", seed=1)), prompt_names(NAMES)), first
     )
 
 
@@ -76,7 +78,7 @@ def test_equal_prompts_can_be_counted_as_one_class(clip):
     names = prompt_names(imagenet)
     assert names[657] == names[744] and names[836] == names[837] and len(set(names)) == 998
     assert prompt_names((imagenet[134], imagenet[517])) == ["crane bird", "construction crane"]
-    assert torch.equal(*class_embeddings(clip, (imagenet[657], imagenet[744])))
+    assert torch.equal(*name_embeddings(clip, prompt_names((imagenet[657], imagenet[744]))))
 
 
 def test_zero_shot_answers_for_any_classes(clip, name):

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from apt_bench.benchmark.classes import imagenet_classes
-from apt_bench.benchmark.clip import class_embeddings, load_clip
+from apt_bench.benchmark.clip import load_clip, name_embeddings, prompt_names
 from apt_bench.benchmark.models import ModelOptions, load_classifier
 
 pytestmark = [pytest.mark.real, tiny.needs_shared]
@@ -55,5 +55,5 @@ def test_resnet50_agrees_with_timm_in_every_form(photos, tmp_path):
 
 def test_clip_tells_the_photos_apart(photos):
     clip = load_clip()
-    prompts = class_embeddings(clip, tuple(imagenet_classes()[label] for label in photos))
+    prompts = name_embeddings(clip, prompt_names(tuple(imagenet_classes()[label] for label in photos)))
     assert (clip.embed_images(photos.values()) @ prompts.T).argmax(1).tolist() == list(range(len(photos)))

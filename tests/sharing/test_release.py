@@ -4,12 +4,16 @@ import sys
 import pytest
 import tiny
 
-from apt_bench.benchmark.sharing import download, fetch_sets, released_rows, released_sets
-from apt_bench.benchmark.sharing.releases import RELEASES
+from apt_bench.benchmark.sharing import download, fetch_sets, released_rows
+from apt_bench.benchmark.sharing.releases import RELEASES, released
 from apt_bench.benchmark.workspace import Workspace
 
 V1 = RELEASES / "v1"
 needs_v1 = pytest.mark.skipif(not V1.is_dir(), reason="benchmark/v1 is absent")
+
+
+def released_sets():
+    return [each.manifest.info for each in released()]
 
 
 def test_a_release_describes_its_rows_without_photos(release, first, second, site):
@@ -39,7 +43,7 @@ def test_one_command_puts_a_release_on_the_hub(cli, hub, release, site, first):
 
 
 def test_listing_releases_imports_nothing_heavy():
-    code = "import sys, apt_bench.benchmark.sharing as s; s.released_sets(); print(*sys.modules)"
+    code = "import sys, apt_bench.benchmark.sharing as s; s.releases.released(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "datasets", "huggingface_hub", "httpx2"} & set(modules.split())
 

@@ -152,11 +152,6 @@ def prompt_names(classes: Classes) -> list[str]:
     return [" ".join(name.replace("_", " ").lower().split()) for name in names]  # as the tokenizer sees them
 
 
-def class_embeddings(clip: Clip, classes: Classes) -> Tensor:
-    """classes x D unit vectors on the CPU."""
-    return name_embeddings(clip, prompt_names(classes)).cpu()
-
-
 def name_embeddings(clip: Clip, names: Sequence[str]) -> Tensor:
     """names x D unit vectors on the model's device, cached on disk by weights and prompts."""
     distinct = {name: index for index, name in enumerate(dict.fromkeys(names))}

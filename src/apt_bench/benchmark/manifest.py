@@ -55,7 +55,7 @@ class Manifest(StoredRecord):
     counts: dict[str, int]
     """Rows by status."""
     unreadable: dict[str, str]
-    """Why each photo that has no row could not be read, by id."""
+    """Why each photo that has no row could not be read or edited, by id."""
     shards: tuple[Shard, ...]
     versions: dict[str, str]
     settings: Settings

@@ -1,14 +1,23 @@
 """Notes and progress bars, on standard error."""
 
+import os
+
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from apt_bench.benchmark.markup import terminal_text
 
 # Without markup, brackets in a user's file or model name stay text.
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 
+def worker_rank() -> int:
+    """Under `torchrun` only rank 0 prints. A stray RANK must not silence a lone process."""
+    return int(os.environ.get("RANK", 0)) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else 0
+
+
 def note(text: str) -> None:
-    stderr.print(text, soft_wrap=True)
+    stderr.print("\n".join(map(terminal_text, text.split("\n"))), soft_wrap=True)
 
 
 def progress_bar() -> Progress:

@@ -7,6 +7,7 @@ from typing import NoReturn
 import typer
 
 from apt_bench.benchmark.errors import EnvironmentFailure, InputError
+from apt_bench.benchmark.markup import terminal_text
 from apt_bench.cli import bench, download, evaluate, generate, leaderboard, publish, show
 
 app = typer.Typer(
@@ -45,5 +46,5 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print(f"Error: {message}", file=sys.stderr)
+    print(*map(terminal_text, f"Error: {message}".split("\n")), sep="\n", file=sys.stderr)
     sys.exit(status)

@@ -1,5 +1,6 @@
 """`apt-bench bench`."""
 
+import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -24,9 +25,6 @@ def command(
     ] = False,
 ) -> None:
     """Time editing and scoring on this machine, each beside a plain baseline. 0 leaves a part out."""
-    import resource
-    import sys
-
     import torch
 
     from apt_bench.benchmark.hardware import default_device, fast_dtype
@@ -39,11 +37,10 @@ def command(
     print(f"{hardware}, torch {torch.__version__}, fastest format {fast_dtype(device)}")
     if count := (128 if on_gpu else 20) if edits is None else edits:
         editing = edit_speed(_model("resnet50", random_weights), count, pretrained=not random_weights)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         print(
             f"edit, {count} photos in batches of {editing.batch_size}: {editing.edit_seconds:.3f} s each, "
             f"{editing.edit_seconds / editing.decode_seconds:.2f} x one plain fp32 decode "
-            f"({editing.decode_seconds:.3f} s); peak host memory {peak / 1e9:.1f} GB",
+            f"({editing.decode_seconds:.3f} s){_peak_memory()}",
             flush=True,
         )
     for architecture in MODELS:
@@ -55,6 +52,15 @@ def command(
                 f"bf16 {speed.bf16 * 1e3:.1f} ms ({speed.plain_fp32 / speed.bf16:.2f} x)",
                 flush=True,
             )
+
+
+def _peak_memory() -> str:
+    if sys.platform == "win32":
+        return ""
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return f"; peak host memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9:.1f} GB"
 
 
 def _model(architecture: str, random_weights: bool) -> "Classifier":

@@ -1,6 +1,5 @@
 """`apt-bench eval`."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -91,7 +90,7 @@ def command(
     )
 
     from apt_bench.benchmark.markup import terminal_text
-    from apt_bench.benchmark.notes import note, stderr
+    from apt_bench.benchmark.notes import note, stderr, worker_rank
     from apt_bench.benchmark.workspace import Workspace
     from apt_bench.evaluate import output
     from apt_bench.evaluate.evaluation import Request, run_evaluation
@@ -109,8 +108,7 @@ def command(
         fresh_sets = fresh_set_maker(
             home, images, photos, recipe, param or [], seed, overwrite, allow_low_accuracy
         )
-    # A stray RANK must not silence a lone process, and with it the gate.
-    worker = int(os.environ.get("RANK", 0)) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else 0
+    worker = worker_rank()
     stderr.quiet = worker > 0
     evaluation = run_evaluation(
         Request(

@@ -56,8 +56,8 @@ def command(
 ) -> None:
     """Edit photos until a classifier fails, and store the set. The same command resumes."""
     from apt_bench.benchmark.models import ModelOptions, load_classifier
+    from apt_bench.benchmark.notes import worker_rank
     from apt_bench.benchmark.photos import PhotoOptions
-    from apt_bench.generate.harness import is_first_worker
     from apt_bench.generate.recipe import parse_params
     from apt_bench.generate.run import make_set
 
@@ -78,7 +78,7 @@ def command(
         allow_low_accuracy=allow_low_accuracy,
         batch_size=batch_size,
     )
-    if is_first_worker():
+    if worker_rank() == 0:
         counts = image_set.manifest.counts | {"unreadable": len(image_set.manifest.unreadable)}
         summary = ", ".join(f"{count} {status}" for status, count in counts.items() if count)
         print(f"{image_set.folder}: {summary}")

@@ -1,5 +1,6 @@
 """Measuring a set itself. Each figure is computed once and stored; a blank one is tried again later."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -114,6 +115,8 @@ def _or_blank(compute: Callable[[], SetReport], report: SetReport, figures: Iter
         reason = str(error)
     except Exception as error:  # scores must not be lost to a side metric, whatever its library raises
         reason = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    # Reports are committed and published, so a file is named without its folders.
+    reason = re.sub(r"(?<![\w:/.])/(?:[^\s/]+/)+", "", reason)
     # A figure that is already there stays, with the network that gave it.
     return _updated(report, {}, {name: reason for name in figures if getattr(report, name) is None}, {})
 

@@ -81,24 +81,28 @@ class Apt:
                 gap = self.distance(edits, tuning.reference)
                 logits = view_logits(classifier, edits, tuning.draws, 1 if last else recipe.views)
             rows, margins = tuning.rows, losses.margins(logits.detach(), tuning.labels)
-            inside = self.budget.share_used(gap) <= SAFETY
+            used = self.budget.share_used(gap).detach()
+            inside = used <= SAFETY
             better = inside & (margins[:, 0] > best_margin[rows])
             best[rows[better]], best_margin[rows[better]] = edits.detach()[better], margins[better, 0]
 
             broken = ~(gap.distance + margins.sum(1)).isfinite()
             best[rows[broken & (best_margin[rows] <= 0)]] = torch.nan
-            crossed = ~inside & best_margin[rows].isfinite() & recipe.stop_at_distance
+            crossed = ~inside & best_margin[rows].isfinite()
             # The margin that counts as enough falls to 0 at the last step, so hard photos get the most steps.
             enough = (
                 recipe.stop_margin * (1 - step / max(1, recipe.steps)) if recipe.stop_margin else torch.inf
             )
             strong = inside & (margins[:, 0] > enough / 2) & (margins.mean(1) > enough)
-            done = broken | crossed | strong
+            done = broken | strong | (crossed & recipe.stop_at_distance)
             if last or done.all():
                 break
             tuning.weights.descend(
                 self.loss(tuning, edits, gap, logits).sum(), recipe.rate * recipe.rate_decay**step
             )
+            if step >= recipe.steps / 2 and crossed.any():
+                # Early overshoots help, but the wall alone may never bring a small budget's edit back.
+                tuning.weights.pull_back((SAFETY / used).where(crossed, 1))
             if done.any():
                 tuning.keep(~done)
         return best

@@ -2,6 +2,7 @@
 
 from functools import cache
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import torch
 
@@ -79,11 +80,19 @@ def assemble(
     pivot_cache = PivotCache(cache_folder / "pivots", context)
     # A set may be published, so it records a local file by name and digest rather than by its path.
     recorded = recipe.model_copy(
-        update={"generator": label, "discriminator": public_name(recipe.discriminator)}
+        update={
+            "generator": label,
+            "discriminator": public_name(recipe.discriminator),
+            "precision": precision,
+        }
     )
     return Apt(name, recorded, generator, distance, networks, discriminator, pivot_cache)
 
 
 def public_name(source: str) -> str:
+    """Without a local file's folders, or a URL's password and query."""
+    if "://" in source:
+        url = urlsplit(source)
+        return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
     path = Path(source).expanduser()
-    return path.resolve().name if path.exists() else source.partition("?")[0]
+    return path.resolve().name if path.exists() else source

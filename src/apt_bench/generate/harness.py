@@ -1,6 +1,5 @@
 """Runs any attack over photos: claims them, sets aside the misclassified, edits, judges and saves."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -12,7 +11,7 @@ import torch
 from apt_bench.benchmark.classifier import Classifier
 from apt_bench.benchmark.errors import EnvironmentFailure
 from apt_bench.benchmark.files import text_digest
-from apt_bench.benchmark.notes import progress_bar
+from apt_bench.benchmark.notes import note, progress_bar, worker_rank
 from apt_bench.benchmark.photos import Photo
 from apt_bench.benchmark.pixels import Pixels
 from apt_bench.benchmark.rows import Row
@@ -29,10 +28,6 @@ def photo_seed(seed: int, photo_id: str) -> int:
     return int(text_digest(seed, photo_id)[:15], 16)
 
 
-def is_first_worker() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
 @dataclass
 class Harness:
     attack: Attack
@@ -41,27 +36,26 @@ class Harness:
     judge: Judge
     batcher: Batcher
     seed: int
-    _broken: set[str] = field(default_factory=set)
+    diverged: dict[str, str] = field(default_factory=dict)
+    """Why each of these photos has no row, by id. As `resisted`, they would flatter the model."""
 
     def fill(self, journal: Journal, photos: Iterable[Photo], keys: Mapping[str, str]) -> None:
-        """Returns once the journal has a row for each key, made here or by other workers."""
+        """Returns once the journal has a row for each key but the diverged, made here or by other workers."""
         statuses = Counter(journal.row(key).status for key in keys.values() if journal.has(key))
         bar = progress_bar()
-        bar.disable = not is_first_worker()
+        bar.disable = worker_rank() > 0
         with bar:
             task = bar.add_task(
                 "Editing", total=len(keys), completed=statuses.total(), detail=_success(statuses)
             )
 
-            def missing() -> Iterator[Photo]:
-                for photo in photos:
-                    if photo.id in keys and photo.id not in self._broken and not journal.has(keys[photo.id]):
-                        yield photo
-
             # The second pass waits for other workers' photos, and takes over those of a worker that died.
             for wait in (False, True):
+                missing = {name for name, key in keys.items() if not journal.has(key)} - self.diverged.keys()
+                if not missing:
+                    break
                 claims = ExitStack()
-                mine = (photo for photo in missing() if journal.claim(keys[photo.id], claims, wait))
+                mine = (p for p in photos if p.id in missing and journal.claim(keys[p.id], claims, wait))
                 while True:
                     with claims:
                         if not (batch := list(islice(mine, 1 if wait else self.batcher.size))):
@@ -70,12 +64,10 @@ class Harness:
                             journal.add(keys[row.id], row)
                             statuses[row.status] += 1
                     bar.update(task, completed=journal.count(), detail=_success(statuses))
-        if self._broken:
-            names = ", ".join(sorted(self._broken)[:10])
+        saved = (journal.row(key) for key in keys.values() if journal.has(key))
+        if self.diverged and all(row.status == "skipped" for row in saved):
             raise EnvironmentFailure(
-                f"The loss was not finite on {len(self._broken)} photos: {names}. All others are saved. "
-                "Take these out of the source and run the same command to finish, or start "
-                "again with --overwrite and --param precision=fp32 or a lower rate."
+                "The loss was not finite on any photo. Try --param precision=fp32, or a lower rate."
             )
 
     def rows(self, photos: Sequence[Photo]) -> Iterator[Row]:
@@ -90,7 +82,8 @@ class Harness:
                 yield skipped_row(photo, original)
         for (photo, original), edit in zip(right, self.batcher.map(self._edits, right), strict=True):
             if edit is None:
-                self._broken.add(photo.id)
+                self.diverged[photo.id] = "its loss was not finite"
+                note(f"Passing over {photo.id}: its loss was not finite. The same command tries it again.")
             else:
                 yield self.judge.row(photo, original, edit)
 

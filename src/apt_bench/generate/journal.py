@@ -6,7 +6,7 @@ The system drops a lock when its holder dies, so a killed worker leaves nothing 
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -14,9 +14,10 @@ from filelock import FileLock, Timeout
 from pydantic import JsonValue
 
 from apt_bench.benchmark.errors import InputError
-from apt_bench.benchmark.files import slug, text_digest, write_atomically
+from apt_bench.benchmark.files import file_digest, slug, text_digest, write_atomically
 from apt_bench.benchmark.imageset import ImageSet, write_set
 from apt_bench.benchmark.manifest import MANIFEST_FILE, Settings
+from apt_bench.benchmark.photos import Photo
 from apt_bench.benchmark.pixels import Pixels, decode_png, pixel_digest
 from apt_bench.benchmark.records import StoredRecord
 from apt_bench.benchmark.rows import Row, encode_rows, read_rows
@@ -29,18 +30,20 @@ class RunSettings(StoredRecord):
     settings: Settings
 
 
-def photo_key(photo_id: str, label: int, original: Pixels) -> str:
-    """Changes with the photo's pixels and label, so a corrected photo never resumes from its old row."""
-    return text_digest(photo_id, label, pixel_digest(original))[:32]
-
-
-def row_key(row: Row) -> str:
-    return photo_key(row.id, row.label, decode_png(row.original))
+def photo_key(photo: Photo | Row, original: Pixels) -> str:
+    """Changes with the photo's pixels, label and credit, so a corrected photo never keeps its old row."""
+    credit = photo.author, photo.page, photo.license
+    return text_digest(photo.id, photo.label, credit, pixel_digest(original))[:32]
 
 
 class Journal:
-    def __init__(self, folder: Path, settings: Settings, keys: Sequence[str], overwrite: bool) -> None:
-        self._folder, self._settings, self._keys, self._overwrite = folder, settings, keys, overwrite
+    """`keys` are the run's photos in order. If they are a `selection`, a set that has more still serves."""
+
+    def __init__(
+        self, folder: Path, settings: Settings, keys: Iterable[str], overwrite: bool, selection: bool
+    ) -> None:
+        self._folder, self._settings, self._keys = folder, settings, list(keys)
+        self._overwrite, self._selection = overwrite, selection
         self._work = folder / WORK_FOLDER
         self._complete = False
 
@@ -52,20 +55,21 @@ class Journal:
         if self._conflicts(existing.manifest.settings, "a finished set"):
             return None
         try:
-            stored = {row_key(row): row.id for row in existing}
+            stored = {photo_key(row, decode_png(row.original)): row.id for row in existing}
         except InputError:
             if self._overwrite:
                 return None
             raise
         wanted = set(self._keys)
         extra = [photo_id for key, photo_id in stored.items() if key not in wanted]
-        if wanted <= stored.keys() and not (extra and self._overwrite):
+        if wanted <= stored.keys() and (not extra or (self._selection and not self._overwrite)):
             return existing
         if extra and not self._overwrite:
             raise InputError(
                 f"{self._folder} holds a finished set of other photos: {len(extra)} of them, such as "
-                f"{extra[0]!r}, are not in this source or have another label or other pixels. {REMEDY}"
+                f"{extra[0]!r}, are not in this source or have changed. {REMEDY}"
             )
+        self._begin()
         for key, row in zip(stored, existing, strict=True):
             if not self.has(key):
                 self.add(key, row)
@@ -80,8 +84,7 @@ class Journal:
             self._adopt_unfinished_work()
             finished = self.finished()
             if not finished:
-                RunSettings(settings=self._settings).save(self._work / "settings.json")
-                (self._work / "rows").mkdir(exist_ok=True)
+                self._begin()
             presence.acquire()
         self._complete = finished is not None
         try:
@@ -117,13 +120,26 @@ class Journal:
         (row,) = read_rows(self._path(key))
         return row
 
-    def finish(self, unreadable: Mapping[str, str]) -> ImageSet:
+    def finish(self, unreadable: Mapping[str, str], without: Collection[str]) -> ImageSet:
+        """Writes the set, `without` some keys, unless another worker already has."""
         with self._exclusive():
-            name = slug(self._folder.resolve().name)
-            rows = map(self.row, self._keys)
-            image_set = self.finished() or write_set(self._folder, name, self._settings, rows, unreadable)
+            self._keys = [key for key in self._keys if key not in without]
+            # The receipt spares every later worker from decoding the whole set to see that it is theirs.
+            receipt = self._work / "receipts" / text_digest(*self._keys)
+            manifest = self._folder / MANIFEST_FILE
+            if receipt.is_file() and manifest.is_file() and receipt.read_text() == file_digest(manifest):
+                image_set = ImageSet.open(self._folder)
+            else:
+                name, rows = slug(self._folder.resolve().name), map(self.row, self._keys)
+                image_set = self.finished() or write_set(self._folder, name, self._settings, rows, unreadable)
+                write_atomically(receipt, file_digest(manifest).encode())
         self._complete = True
         return image_set
+
+    def _begin(self) -> None:
+        """Comes before any row is saved, so that no row ever lies under another run's settings."""
+        RunSettings(settings=self._settings).save(self._work / "settings.json")
+        (self._work / "rows").mkdir(exist_ok=True)
 
     def _path(self, key: str) -> Path:
         return self._work / "rows" / f"{key}.parquet"

@@ -46,6 +46,12 @@ class PhotoWeights:
                 maximize=False,
             )
 
+    @torch.no_grad()
+    def pull_back(self, shares: Tensor) -> None:
+        """Keeps this share of each photo's change."""
+        for name, weight in self.tuned.items():
+            weight.lerp_(self._untouched[name], 1 - shares.view(-1, *[1] * (weight.ndim - 1)))
+
     def keep(self, rows: Tensor) -> None:
         """Drops the photos that are finished."""
         self.tuned = {name: weight.detach()[rows].requires_grad_() for name, weight in self.tuned.items()}

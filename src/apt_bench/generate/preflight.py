@@ -12,6 +12,7 @@ from apt_bench.benchmark.pixels import SIZE, Pixels
 from apt_bench.generate.apt import Apt
 
 LEAST_FOR_ACCURACY, MOST_FOR_ACCURACY = 20, 32
+SLOW_ROUND_SECONDS = 30
 NEAR_CHANCE = 0.15
 """The share of the way from chance to perfect accuracy that a model must have come."""
 
@@ -52,12 +53,15 @@ def seconds_per_photo(attack: Apt, classifier: Classifier) -> float:
     """An upper estimate, from one inversion step and one tuning step."""
     image, label = _probe(classifier.device), torch.zeros(1, dtype=torch.long, device=classifier.device)
     one_step = attack.recipe.model_copy(update={"steps": 1, "inversion_steps": 0})
-    start = time.perf_counter()
-    with torch.no_grad():
-        attack.generator.invert(image, label, 1)["latent"].cpu()
-    inverted = time.perf_counter()
-    replace(attack, recipe=one_step, pivot_cache=None)(classifier, image, label, [0]).cpu()
-    tuned = time.perf_counter()
+    for _ in range(2):  # the first round loads kernels
+        start = time.perf_counter()
+        with torch.no_grad():
+            attack.generator.invert(image, label, 1)["latent"].cpu()
+        inverted = time.perf_counter()
+        replace(attack, recipe=one_step, pivot_cache=None)(classifier, image, label, [0]).cpu()
+        tuned = time.perf_counter()
+        if tuned - start > SLOW_ROUND_SECONDS:
+            break
     return (inverted - start) * attack.recipe.inversion_steps + (tuned - inverted) * attack.recipe.steps
 
 

@@ -27,7 +27,8 @@ from apt_bench.generate.judge import Judge
 from apt_bench.generate.recipe import load_recipe
 from apt_bench.generate.survey import survey
 
-STEPS_WORTH_AN_ESTIMATE = 300
+STEPS_WORTH_AN_ESTIMATE = 50
+"""With fewer steps a photo, the progress bar has a better estimate within moments."""
 ALL_PHOTOS = PhotoOptions()
 
 
@@ -73,7 +74,9 @@ def make_set(
         networks=attack.networks,
         classes=classifier.classes,
     )
-    journal = Journal(folder, settings, list(found.keys.values()), overwrite)
+    journal = Journal(
+        folder, settings, found.keys.values(), overwrite, bool(photos.limit or photos.per_class)
+    )
     with journal.joined() as finished:
         if finished:
             note(f"{folder} is already finished, with {len(finished)} photos.")
@@ -85,13 +88,16 @@ def make_set(
         preflight.check_gradient(attacked)
         _announce(attack, attacked, len(found.keys) - journal.count())
         judge = Judge(classifier, distance.on(device), attack.budget)
-        Harness(attack, attacked, judge, Batcher(device, batch_size), seed).fill(journal, source, found.keys)
-        return journal.finish(found.unreadable)
+        harness = Harness(attack, attacked, judge, Batcher(device, batch_size), seed)
+        harness.fill(journal, source, found.keys)
+        return journal.finish(
+            found.unreadable | harness.diverged, {found.keys[id_] for id_ in harness.diverged}
+        )
 
 
 def _announce(attack: Apt, classifier: Classifier, photos: int) -> None:
     note(f"Editing {photos} photos for {classifier.name} on {classifier.device}, in {classifier.precision}.")
-    if photos * (attack.recipe.steps + attack.recipe.inversion_steps) >= STEPS_WORTH_AN_ESTIMATE:
+    if attack.recipe.steps + attack.recipe.inversion_steps >= STEPS_WORTH_AN_ESTIMATE:
         seconds = preflight.seconds_per_photo(attack, classifier)
         if (hours := photos * seconds / 3600) >= 1:
             note(

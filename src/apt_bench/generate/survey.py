@@ -35,7 +35,7 @@ def survey(photos: Iterable[Photo], sample_size: int) -> Survey:
                     found.unreadable[photo.id] = str(error)
                     note(f"Passing over {photo.id}: {error}")
                     continue
-                key = found.keys[photo.id] = photo_key(photo.id, photo.label, pixels)
+                key = found.keys[photo.id] = photo_key(photo, pixels)
                 sample[key] = pixels, photo.label
             # Keys are hashes, so the lowest are a random draw.
             sample = {key: sample[key] for key in sorted(sample)[:sample_size]}

@@ -2,6 +2,6 @@
 
 from apt_bench.benchmark.sharing.downloading import download, fetch_sets
 from apt_bench.benchmark.sharing.publishing import publish
-from apt_bench.benchmark.sharing.releases import ReleasedRows, released_rows, released_sets
+from apt_bench.benchmark.sharing.releases import ReleasedRows, released_rows
 
-__all__ = ["ReleasedRows", "download", "fetch_sets", "publish", "released_rows", "released_sets"]
+__all__ = ["ReleasedRows", "download", "fetch_sets", "publish", "released_rows"]

@@ -36,12 +36,8 @@ def released() -> list[PublishedSet]:
     ]
 
 
-def released_sets() -> list[SetInfo]:
-    return [each.manifest.info for each in released()]
-
-
 def released_rows(info: SetInfo) -> ReleasedRows:
-    """For one of `released_sets()`. It needs no photos."""
+    """For one of `released()`. It needs no photos."""
     by_digest = {each.manifest.digest: each for each in released()}
     columns = ["id", "label", "status"]
     records = list(by_digest[info.digest].records(columns))

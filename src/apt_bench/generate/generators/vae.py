@@ -31,8 +31,8 @@ def load_autoencoder(source: str) -> Any:
 class VaeGenerator:
     """The pivot is the encoder's mean, so inversion is one forward pass.
 
-    Renders are exact. The backward pass leaves out the residual branches of the last block, which cost a
-    third of it and barely turn the gradient.
+    Renders are exact. The backward pass leaves out the residual branches of the last block, which
+    saves a quarter of it and barely turns the gradient.
     """
 
     def __init__(self, autoencoder: Any, name: str, device: torch.device, dtype: torch.dtype) -> None:
@@ -138,7 +138,7 @@ def _residual_branch(resnet: Any, h: Tensor) -> Tensor:
 
 def _folded(conv: nn.Conv2d) -> nn.ConvTranspose2d:
     """Nearest-neighbour doubling followed by this 3 x 3 convolution, exactly, in 4/9 of the arithmetic."""
-    taps = torch.tensor([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], dtype=conv.weight.dtype)
+    taps = conv.weight.new_tensor([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]])
     folded = nn.ConvTranspose2d(conv.in_channels, conv.out_channels, 4, stride=2, padding=1, device="meta")
     folded.weight = nn.Parameter(
         torch.einsum("ak,bl,oikl->ioab", taps, taps, conv.weight), requires_grad=False
