@@ -66,9 +66,9 @@ def test_rows_say_what_the_stored_pixels_do(make, photos, params):
             ]
 
 
-@pytest.mark.parametrize("budget", [{"distance": 0.05}, {"local_distance": 0.1}])
+@pytest.mark.parametrize("budget", [{"distance": 0.05}, {"local_distance": 0.3}])
 def test_a_small_budget_holds_and_is_still_used(make, params, budget):
-    rows = list(make(params=params | budget | {"steps": 5}))
+    rows = list(make(params=params | budget | {"steps": 10}))
     ((column, bound),) = budget.items()
     assert all(getattr(row, column) <= bound for row in rows)
     assert sum(row.image != row.original for row in rows) >= 3

@@ -102,7 +102,7 @@ class Apt:
             )
             if step >= recipe.steps / 2 and crossed.any():
                 # Early overshoots help, but the wall alone may never bring a small budget's edit back.
-                tuning.weights.pull_back((SAFETY / used).where(crossed, 1))
+                tuning.weights.pull_back((losses.WALL_START / used).where(crossed, 1))
             if done.any():
                 tuning.keep(~done)
         return best

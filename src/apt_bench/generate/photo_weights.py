@@ -48,9 +48,11 @@ class PhotoWeights:
 
     @torch.no_grad()
     def pull_back(self, shares: Tensor) -> None:
-        """Keeps this share of each photo's change."""
-        for name, weight in self.tuned.items():
-            weight.lerp_(self._untouched[name], 1 - shares.view(-1, *[1] * (weight.ndim - 1)))
+        """Keeps this share of each photo's change, and of the length of its later steps."""
+        for (name, weight), square in zip(self.tuned.items(), self._squares, strict=True):
+            share = shares.view(-1, *[1] * (weight.ndim - 1))
+            weight.lerp_(self._untouched[name], 1 - share)
+            square /= share**2
 
     def keep(self, rows: Tensor) -> None:
         """Drops the photos that are finished."""
