@@ -150,7 +150,7 @@ def test_a_workbook(folder_of, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="not a readable workbook"):
         open_photos(folder, CLASSES, options)
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(InputError, match=r"apt-bench\[xlsx\]"):
+    with pytest.raises(InputError, match=r"pip install .*\[xlsx\]"):
         open_photos(folder, CLASSES, options)
 
 

@@ -74,7 +74,7 @@ class Classifier:
         return self.score(torch.stack([self.prepare(image) for image in images])).argmax(1).tolist()
 
     def normalize(self, images: Tensor) -> Tensor:
-        mean, std = self._statistics
+        mean, std = self._statistics.unbind()
         return (images - mean) / std
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -107,4 +107,4 @@ class Classifier:
 def weights_digest(tensors: Iterable[Tensor]) -> str:
     """Ignores names and order, so that the same network saved by two libraries is recognised as one."""
     arrays = (t.detach().float().cpu().contiguous().numpy() for t in tensors if t.is_floating_point())
-    return text_digest(*sorted(hashlib.sha256(array).hexdigest() for array in arrays))
+    return text_digest(*sorted(hashlib.sha256(array.data).hexdigest() for array in arrays))

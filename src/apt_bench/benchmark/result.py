@@ -1,5 +1,6 @@
 """What `eval` stores: one classifier's answers on one set, and the measurements of the set itself."""
 
+from collections.abc import Sized
 from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
@@ -33,7 +34,12 @@ class Result(StoredRecord):
 
     @model_validator(mode="after")
     def _one_entry_per_row(self) -> Self:
-        columns = (self.ids, self.labels, *vars(self.clean).values(), *vars(self.edited).values())
+        columns: list[Sized] = [
+            self.ids,
+            self.labels,
+            *vars(self.clean).values(),
+            *vars(self.edited).values(),
+        ]
         if any(len(column) != self.set.n for column in columns):
             raise ValueError(f"every column must have the set's {self.set.n} rows")
         return self

@@ -14,7 +14,7 @@ from apt_bench.benchmark.files import text_digest
 from apt_bench.benchmark.notes import note, progress_bar, worker_rank
 from apt_bench.benchmark.photos import Photo
 from apt_bench.benchmark.pixels import Pixels
-from apt_bench.benchmark.rows import Row
+from apt_bench.benchmark.rows import Row, Status
 from apt_bench.generate.attack import Attack
 from apt_bench.generate.batching import Batcher
 from apt_bench.generate.journal import Journal
@@ -97,6 +97,6 @@ class Harness:
         return [pixels if whole else None for pixels, whole in zip(to_pixels(edits), finite, strict=True)]
 
 
-def _success(statuses: Mapping[str, int]) -> str:
+def _success(statuses: Mapping[Status, int]) -> str:
     fooled, edited = statuses["fooled"], statuses["fooled"] + statuses["resisted"]
     return f"fooled {fooled}/{edited} ({fooled / edited:.0%})" if edited else ""
