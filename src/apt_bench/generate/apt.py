@@ -21,6 +21,8 @@ from apt_bench.generate.views import view_logits
 
 SAFETY = 0.99
 """The loop may measure in bf16 and the judge measures in fp32, so it stays this far inside the budget."""
+MARGIN_DECAY = 0.75
+"""Each step lowers the margin that counts as enough: once it levels off, more steps only add damage."""
 
 
 @dataclass
@@ -89,10 +91,7 @@ class Apt:
             broken = ~(gap.distance + margins.sum(1)).isfinite()
             best[rows[broken & (best_margin[rows] <= 0)]] = torch.nan
             crossed = ~inside & best_margin[rows].isfinite()
-            # The margin that counts as enough falls to 0 at the last step, so hard photos get the most steps.
-            enough = (
-                recipe.stop_margin * (1 - step / max(1, recipe.steps)) if recipe.stop_margin else torch.inf
-            )
+            enough = recipe.stop_margin * MARGIN_DECAY**step if recipe.stop_margin else torch.inf
             strong = inside & (margins[:, 0] > enough / 2) & (margins.mean(1) > enough)
             done = broken | strong | (crossed & recipe.stop_at_distance)
             if last or done.all():

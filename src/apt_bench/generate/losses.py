@@ -10,7 +10,7 @@ from apt_bench.generate.stylegan import Discriminator
 WALL_START = 0.8
 """The share of a bound at which its wall begins."""
 COLOUR_ALLOWANCE = 0.04
-RIVALS, RIVAL_WEIGHT = 3, 0.7
+RIVALS = 3
 LOWEST_LOGIT = -1e4
 
 
@@ -25,8 +25,8 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def rival_lead(logits: Tensor, labels: Tensor, rivals: Tensor) -> Tensor:
-    """The true logit against the mean of the B x k `rivals`. Unlike cross-entropy, it never saturates."""
-    return _pick(logits, labels[:, None]).mean((1, 2)) - RIVAL_WEIGHT * _pick(logits, rivals).mean((1, 2))
+    """The true logit minus the mean of the B x k `rivals`. Unlike cross-entropy, it never saturates."""
+    return _pick(logits, labels[:, None]).mean((1, 2)) - _pick(logits, rivals).mean((1, 2))
 
 
 def realism(discriminator: Discriminator, images: Tensor, labels: Tensor) -> Tensor:

@@ -29,11 +29,7 @@ def load_autoencoder(source: str) -> Any:
 
 
 class VaeGenerator:
-    """The pivot is the encoder's mean, so inversion is one forward pass.
-
-    Renders are exact. The backward pass leaves out the residual branches of the last block, which
-    saves a quarter of it and barely turns the gradient.
-    """
+    """The pivot is the encoder's mean, so inversion is one forward pass."""
 
     def __init__(self, autoencoder: Any, name: str, device: torch.device, dtype: torch.dtype) -> None:
         self.network = Network(name=name, weights=weights_digest(autoencoder.parameters()))
@@ -77,7 +73,7 @@ class VaeGenerator:
         for upsample, block in zip(self._upsamplers, decoder.up_blocks[1:], strict=True):
             h = upsample(h)
             for resnet in block.resnets:
-                branch = _residual_branch(resnet, h.detach() if block is decoder.up_blocks[-1] else h)
+                branch = _residual_branch(resnet, h)
                 h = branch.add_(h if resnet.conv_shortcut is None else resnet.conv_shortcut(h))
         image: Tensor = decoder.conv_out(_NormSilu.apply(h, decoder.conv_norm_out))
         return image.float() / 2 + 0.5
