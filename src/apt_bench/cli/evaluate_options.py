@@ -14,8 +14,8 @@ Sets = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="SET",
-        help="A set's name or folder, a release, or OWNER/NAME[@REVISION]. Default: every set in the workspace, "
-        "else the bundled sample.",
+        help="A set's name or folder, a release, or OWNER/NAME[@REVISION]. Default: every set in the "
+        "workspace, else the bundled sample.",
         show_default=False,
     ),
 ]
