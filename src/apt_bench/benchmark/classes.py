@@ -16,8 +16,13 @@ def display_names(classes: Classes) -> list[str]:
     """Names for people. They need not be unique: ImageNet has two cranes."""
     if not set(classes) <= set(imagenet_classes()):
         return list(classes)
+    return [description.split(",")[0] for description in descriptions(classes)]
+
+
+def descriptions(synsets: Classes) -> list[str]:
+    """Each synset's names, separated by commas."""
     lemmas = dict(line.split("\t") for line in _timm_table("imagenet_synset_to_lemma.txt"))
-    return [lemmas[synset].split(",")[0] for synset in classes]
+    return [lemmas[synset] for synset in synsets]
 
 
 def _timm_table(name: str) -> list[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
 
-from apt_bench.benchmark.classes import Classes, display_names, imagenet_classes
+from apt_bench.benchmark.classes import Classes, descriptions, display_names, imagenet_classes
 from apt_bench.benchmark.errors import InputError
 
 # Spreadsheets write 3 as 3.0, 3,00 or 3E+00. But 1.000 is a thousand in much of the world.
@@ -156,9 +156,7 @@ def _aliases(classes: Classes) -> dict[str, list[int]]:
     for index, name in enumerate(classes):
         first[_key(name)].add(index)
     if is_imagenet(classes):
-        from timm.data.imagenet_info import ImageNetInfo
-
-        for index, description in enumerate(ImageNetInfo().label_descriptions()):
+        for index, description in enumerate(descriptions(classes)):
             lemmas = description.split(",")
             for name in (description, lemmas[0]):
                 first[_key(name)].add(index)
