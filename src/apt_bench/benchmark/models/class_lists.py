@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from apt_bench.benchmark.classes import Classes, imagenet_classes
+from apt_bench.benchmark.classes import Classes, descriptions, imagenet_classes
 from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.models.building import failures_explained
 from apt_bench.benchmark.models.loader import some_of
@@ -132,12 +132,9 @@ def _identified(name: str, names: Classes) -> Classes:
 
 def _synsets(names: Classes) -> Classes | None:
     """The synset of each of 1,000 names, if they are ImageNet's classes in any order."""
-    from timm.data.imagenet_info import ImageNetInfo
-
-    standard, info = imagenet_classes(), ImageNetInfo()
+    standard = imagenet_classes()
     meanings = defaultdict(set)
-    for synset in standard:
-        lemmas = info.label_name_to_description(synset)
+    for synset, lemmas in zip(standard, descriptions(standard), strict=True):
         for spelling in (synset, lemmas, *lemmas.split(",")):
             meanings[_plain(spelling)].add(synset)
     candidates = [meanings[_plain(name)] for name in names]
