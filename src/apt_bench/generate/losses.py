@@ -1,4 +1,4 @@
-"""The terms of APT's objective. Each returns one value per photo, and lower is better for the attack."""
+"""The terms of the attacks' objectives. Each returns one value per photo, and lower is better for the attack."""
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,16 @@ def reconstruction(gap: Gap, lpips: float, mse: float) -> Tensor:
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """L_CE of Eq. 7. `logits` is B x views x classes and `targets` B x 1."""
     return -_pick(logits.log_softmax(-1), targets).mean((1, 2))
+
+
+def log_odds(logits: Tensor, classes: Tensor) -> Tensor:
+    """Of each row's class, from B x classes logits.
+
+    Cross-entropy is a falling function of it, so both have the same steepest step. Unlike cross-entropy's,
+    this gradient does not round to zero where a model is very sure.
+    """
+    others = logits.scatter(1, classes[:, None], -torch.inf)
+    return logits.gather(1, classes[:, None])[:, 0] - others.logsumexp(1)
 
 
 def rival_lead(logits: Tensor, labels: Tensor, rivals: Tensor) -> Tensor:
