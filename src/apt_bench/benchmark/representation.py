@@ -33,12 +33,13 @@ class Representation:
             for hook in hooks:
                 hook.remove()
         for head, output in ran:
-            per_image = output.ndim == 2 or isinstance(head, nn.Conv2d)
-            if per_image and len(output) == 1 and output.shape[1] >= len(classifier.classes):
+            # A head may have more outputs than are in use, and a convolutional one may be pooled afterwards.
+            classes, width = len(classifier.classes), output.shape[1]
+            if output.numel() == width >= classes or (isinstance(head, nn.Conv2d) and width == classes):
                 return cls(classifier, head)
         raise InputError(
-            f"{classifier.name} does not end in a Linear or Conv2d layer that scores the classes, so it has no "
-            "pooled features to work on. Use a method that needs only logits."
+            f"{classifier.name} does not end in a Linear or Conv2d layer that scores the classes, so it has "
+            "no pooled features to work on. Use a method that needs only logits."
         )
 
     def __call__(self, images: Tensor) -> Tensor:
