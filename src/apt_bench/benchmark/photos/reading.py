@@ -1,7 +1,8 @@
 """From an image file to the stored square."""
 
 import io
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,21 @@ class UnreadablePhoto(InputError):
     """One photo is missing or cannot be decoded. The message goes into manifests, so it names no folder."""
 
 
-def read_photo(file: Path | bytes) -> Pixels:
-    """The upright photo's centre square, resized by Lanczos to 256 x 256 x 3. Content decides the format."""
+def read_photo(file: Path | bytes, size: int = SIZE) -> Pixels:
+    """The upright photo's centre square, resized by Lanczos to size x size x 3."""
+    with upright_image(file) as image:
+        return np.array(as_rgb(centre_square(image)).resize((size, size), Image.Resampling.LANCZOS))
+
+
+def centre_square(image: Image.Image) -> Image.Image:
+    side = min(image.size)
+    left, top = (image.width - side) // 2, (image.height - side) // 2
+    return image.crop((left, top, left + side, top + side))
+
+
+@contextmanager
+def upright_image(file: Path | bytes) -> Iterator[Image.Image]:
+    """The image in its own mode. Content decides the format. Any failure becomes `UnreadablePhoto`."""
     too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels"
     try:
         with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=FORMATS) as image:
@@ -30,10 +44,7 @@ def read_photo(file: Path | bytes) -> Pixels:
             # Broken metadata fails in many ways, and leaves the pixels good.
             with suppress(Exception):
                 ImageOps.exif_transpose(image, in_place=True)
-            side = min(image.size)
-            left, top = (image.width - side) // 2, (image.height - side) // 2
-            square = _as_rgb(image.crop((left, top, left + side, top + side)))
-            return np.array(square.resize((SIZE, SIZE), Image.Resampling.LANCZOS))
+            yield image
     except (UnreadablePhoto, MemoryError):
         raise
     except Image.DecompressionBombError:
@@ -46,7 +57,7 @@ def read_photo(file: Path | bytes) -> Pixels:
         raise UnreadablePhoto(f"it is damaged ({error})") from error
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion clips deep greys to white.
         white = 1 if image.mode == "F" else 65535

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.photos.reading import UnreadablePhoto, read_photo
-from apt_bench.benchmark.pixels import Pixels
+from apt_bench.benchmark.pixels import SIZE, Pixels
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,11 @@ class Photo:
     file: Path | bytes | None = field(default=None, repr=False, compare=False)
     """None where the source names a photo that it does not hold."""
 
-    def read(self) -> Pixels:
+    def read(self, size: int = SIZE) -> Pixels:
         """Raises `UnreadablePhoto`. Safe to call from threads."""
         if self.file is None:
             raise UnreadablePhoto("its file is missing")
-        return read_photo(self.file)
+        return read_photo(self.file, size)
 
 
 @dataclass(frozen=True)
