@@ -1,20 +1,17 @@
 import base64
 import io
 import re
-import shutil
 
 import numpy as np
 import pytest
 import tiny
 from leaderboard.stores import put, put_on, rewritten, set_info
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 from apt_bench.benchmark.pixels import decode_png
 from apt_bench.benchmark.workspace import Workspace
 from apt_bench.leaderboard.api import Leaderboard
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 ODD_NAME = "<img src=x onerror=\"document.title='ran'\">"
 LONG_NAME = "transformers:facebook/data2vec-vision-base-ft1k"
 
@@ -70,14 +67,6 @@ def test_a_set_with_the_same_name_lends_no_photos(workspace, store, cli):
     run = cli("leaderboard", "--format", "html")
     assert photos_in(run.out) == []
     assert "not in the workspace" in run.err
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not CHROMIUM:
-        pytest.skip("Chromium is not on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
 
 
 @pytest.fixture(scope="module")

@@ -16,9 +16,9 @@ LATEX_PREAMBLE = r"""\documentclass{article}
 SETS_PER_LATEX_TABLE = 3
 
 
-def render_markdown(tables: Sequence[Table]) -> str:
+def render_markdown(tables: Sequence[Table], title: str = TITLE) -> str:
     blocks = [block for table in without_repeated_notes(tables) for block in _markdown_blocks(table)]
-    return "\n\n".join([f"# {TITLE}", *(blocks or [NO_RESULTS])]) + "\n"
+    return "\n\n".join([f"# {title}", *(blocks or [NO_RESULTS])]) + "\n"
 
 
 def render_latex(tables: Sequence[Table]) -> str:

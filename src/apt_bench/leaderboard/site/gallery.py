@@ -67,8 +67,8 @@ def _pairs(scored: ScoredSet, image_set: ImageSet, size: int, unlicensed: bool) 
     answers = source.predictions if source and source.precision == "fp32" else None
     return [
         Pair(
-            original=_data_address(row.original),
-            edit=_data_address(row.image),
+            original=data_address(row.original),
+            edit=data_address(row.image),
             true_class=names[row.label],
             fooled=row.status == "fooled",
             taken_for=None if answers is None else names[answers[position]],
@@ -79,7 +79,7 @@ def _pairs(scored: ScoredSet, image_set: ImageSet, size: int, unlicensed: bool) 
     ]
 
 
-def _data_address(png: bytes) -> str:
+def data_address(png: bytes) -> str:
     """Lossless, because compression would hide the very changes that the gallery is there to show."""
     buffer = io.BytesIO()
     Image.fromarray(decode_png(png)).save(buffer, "WEBP", lossless=True, quality=20, method=1)

@@ -18,20 +18,29 @@ from apt_bench.leaderboard.site.plot import scatter
 FOLDER = Path(__file__).parent
 
 
-def render_page(
-    rankings: Sequence[tuple[Ranking, Table]],
-    transfers: Sequence[Table],
-    sets: Sequence[Table],
-    galleries: Sequence[Gallery],
-) -> str:
-    environment = Environment(
-        loader=FileSystemLoader(FOLDER),
+def templates(folder: Path) -> Environment:
+    return Environment(
+        loader=FileSystemLoader(folder),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+
+
+def script_digest(script: str) -> str:
+    """For the content security policy, which then lets no other script run."""
+    return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+
+
+def render_page(
+    rankings: Sequence[tuple[Ranking, Table]],
+    transfers: Sequence[Table],
+    sets: Sequence[Table],
+    galleries: Sequence[Gallery],
+) -> str:
+    environment = templates(FOLDER)
     environment.filters["printable"] = terminal_text
     environment.filters["breakable"] = lambda text: Markup("<wbr>").join(name_parts(terminal_text(text)))
     script = (FOLDER / "site.js").read_text("utf-8")
@@ -40,7 +49,7 @@ def render_page(
         no_results=NO_RESULTS,
         style=(FOLDER / "site.css").read_text("utf-8"),
         script=script,
-        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        script_digest=script_digest(script),
         rankings=[(ranking, table, scatter(ranking)) for ranking, table in rankings],
         transfers=transfers,
         sets=sets,
