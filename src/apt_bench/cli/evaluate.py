@@ -84,7 +84,9 @@ def command(
             "--allow-low-accuracy": allow_low_accuracy or None,
         }
         _refuse_unused(attack_flags, "--attack, which makes a fresh set")
-    models = _paired(model or [], checkpoint=checkpoint, classes=classes, preprocess=preprocess, name=name)
+    models = paired_models(
+        model or [], checkpoint=checkpoint, classes=classes, preprocess=preprocess, name=name
+    )
     baseline_model, baseline_results = _baseline(
         baseline or [], baseline_checkpoint, baseline_classes, baseline_preprocess
     )
@@ -137,7 +139,7 @@ def command(
         raise typer.Exit(1)
 
 
-def _paired(models: list[str], **columns: list[str] | None) -> list["NamedModel"]:
+def paired_models(models: list[str], **columns: list[str] | None) -> list["NamedModel"]:
     """The nth value of each option goes to the nth model. A single one is never spread over several."""
     for option, values in columns.items():
         if values and len(values) != len(models):

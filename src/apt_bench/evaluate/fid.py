@@ -27,6 +27,7 @@ WEIGHTS_FILE = WEIGHTS_URL.rpartition("/")[2]
 TIMEOUT_SECONDS = (4, 20)
 """To connect, and between two blocks of the reply."""
 EXTRACTOR = "inception-v3-compat"
+INPUT_SIDE: int = FeatureExtractorInceptionV3.INPUT_IMAGE_SIZE
 
 
 class Moments:
@@ -117,21 +118,23 @@ class Inception:
         return cls(network, f"torch-fidelity {EXTRACTOR}, {layer} features, {resize}, weights {digest[:16]}")
 
     @torch.no_grad()
+    def embed(self, images: Tensor) -> Tensor:
+        """Stored images, B x 256 x 256 x 3 in uint8, to B x D features."""
+        device = default_device()
+        with computing_in(torch.float32, device):
+            features: Tensor = self.network.to(device)(images.to(device).permute(0, 3, 1, 2))[0]
+        return features
+
     def fid(self, image_set: ImageSet) -> float:
         """Over all rows, of which there must be two. Both sides are the stored 8-bit squares."""
-        device = default_device()
-        network = self.network.to(device)
-
-        def embed(images: Tensor) -> Tensor:
-            with computing_in(torch.float32, device):
-                features: Tensor = network(images.to(device).permute(0, 3, 1, 2))[0]
-            return features
-
         originals, edits = Moments(), Moments()
-        side = FeatureExtractorInceptionV3.INPUT_IMAGE_SIZE
-        for _, clean, edited in paired_features(image_set, embed, side, "FID"):
+        for _, clean, edited in paired_features(image_set, self.embed, INPUT_SIDE, "FID"):
             originals.add(clean)
             edits.add(edited)
-        metric = fid_statistics_to_metric(originals.statistics(), edits.statistics(), verbose=False)
-        # Rounding takes the distance between equal sets just below zero.
-        return max(float(metric[KEY_METRIC_FID]), 0.0)
+        return frechet_distance(originals, edits)
+
+
+def frechet_distance(first: Moments, second: Moments) -> float:
+    metric = fid_statistics_to_metric(first.statistics(), second.statistics(), verbose=False)
+    # Rounding takes the distance between equal sets just below zero.
+    return max(float(metric[KEY_METRIC_FID]), 0.0)

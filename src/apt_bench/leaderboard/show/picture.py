@@ -35,8 +35,8 @@ def draw_sheet(
     step_x, step_y = CARD_WIDTH + MARGIN, CARD_HEIGHT + MARGIN // 2
     size = MARGIN + across * step_x, MARGIN + HEADER + math.ceil(len(photos) / across) * step_y
     sheet = Image.new("RGB", size, "white")
-    _write(sheet, title, (MARGIN, MARGIN - 4), sheet.width - 2 * MARGIN, 22)
-    _write(sheet, subtitle, (MARGIN, MARGIN + 28), sheet.width - 2 * MARGIN, 14, MUTED)
+    write_line(sheet, title, (MARGIN, MARGIN - 4), sheet.width - 2 * MARGIN, 22)
+    write_line(sheet, subtitle, (MARGIN, MARGIN + 28), sheet.width - 2 * MARGIN, 14, MUTED)
     for index, (outcome, row) in enumerate(photos):
         down, right = divmod(index, across)
         card = _card(outcome, row, names, amplify)
@@ -65,18 +65,18 @@ def _card(outcome: Outcome, row: Row, names: Sequence[str], amplify: float) -> I
         (edit, verdict("Edit", outcome.edited)),
         (difference(original, edit, amplify), (f"Difference, {amplify:g}x", INK, distance)),
     ]
-    _write(card, names[row.label], (0, 0), 2 * SIZE, 17)
-    _write(card, row.id, (2 * (SIZE + GAP), 5), SIZE, 12, MUTED)
+    write_line(card, names[row.label], (0, 0), 2 * SIZE, 17)
+    write_line(card, row.id, (2 * (SIZE + GAP), 5), SIZE, 12, MUTED)
     for index, (pixels, (heading, colour, detail)) in enumerate(panels):
         left = index * (SIZE + GAP)
         card.paste(Image.fromarray(pixels), (left, 26))
-        _write(card, heading, (left, SIZE + 31), SIZE, 15, colour)
-        _write(card, detail, (left, SIZE + 51), SIZE, 13, MUTED)
-    _write(card, Credit.of(row).text, (0, SIZE + 72), CARD_WIDTH, 12, MUTED)
+        write_line(card, heading, (left, SIZE + 31), SIZE, 15, colour)
+        write_line(card, detail, (left, SIZE + 51), SIZE, 13, MUTED)
+    write_line(card, Credit.of(row).text, (0, SIZE + 72), CARD_WIDTH, 12, MUTED)
     return card
 
 
-def _write(
+def write_line(
     image: Image.Image, text: str, corner: tuple[int, int], width: int, size: int, colour: str = INK
 ) -> None:
     """One line, cut to `width` pixels."""
