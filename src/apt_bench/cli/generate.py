@@ -17,10 +17,17 @@ from apt_bench.cli.photo_options import (
 )
 
 RecipeOption = Annotated[
-    str, typer.Option("--recipe", metavar="NAME|FILE", help="apt, paper, diffusion, or a TOML file.")
+    str,
+    typer.Option(
+        "--recipe",
+        metavar="NAME|FILE",
+        help="apt, paper, diffusion, pgd, ssah, lin-pixel, lin-latent, song, reconstruct, a TOML file, "
+        "file.py:function, or a chain such as pgd+apt.",
+    ),
 ]
 ParamOption = Annotated[
-    list[str] | None, typer.Option("--param", metavar="KEY=VALUE", help="Change one key of the recipe.")
+    list[str] | None,
+    typer.Option("--param", metavar="KEY=VALUE", help="Change one key of the recipe; in a chain, STAGE.KEY."),
 ]
 SeedOption = Annotated[int, typer.Option("--seed", metavar="S", help="Decides every random draw.")]
 

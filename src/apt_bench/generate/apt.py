@@ -9,13 +9,13 @@ from torch import Tensor
 
 from apt_bench.benchmark.classifier import Classifier
 from apt_bench.benchmark.distance import Distance, Gap
-from apt_bench.benchmark.manifest import Network
 from apt_bench.generate import losses
-from apt_bench.generate.attack import Budget
-from apt_bench.generate.generators.protocol import Generator, Pivots
+from apt_bench.generate.attack import Budget, levels
+from apt_bench.generate.descent import seeded_draws
+from apt_bench.generate.generators.protocol import Pivots, Weights
+from apt_bench.generate.keys import AptRecipe
 from apt_bench.generate.photo_weights import PhotoWeights
-from apt_bench.generate.pivots import PivotCache
-from apt_bench.generate.recipe import Recipe
+from apt_bench.generate.pivots import PivotAttack
 from apt_bench.generate.stylegan import Discriminator
 from apt_bench.generate.views import view_logits
 
@@ -52,18 +52,15 @@ class Tuning:
 
 
 @dataclass(frozen=True, eq=False)
-class Apt:
-    name: str
-    recipe: Recipe
-    generator: Generator
+class Apt(PivotAttack[AptRecipe]):
     distance: Distance
-    networks: dict[str, Network]
     discriminator: Discriminator | None = None
-    pivot_cache: PivotCache | None = None
 
     @property
     def settings(self) -> dict[str, JsonValue]:
-        return self.recipe.model_dump(mode="json")
+        """A manifest that names no method, or nothing to tune, means APT on the weights."""
+        implied = {"method", "tune", "latent_rate"} if self.recipe.tune == "weights" else set()
+        return self.recipe.model_dump(mode="json", exclude=implied)
 
     @property
     def budget(self) -> Budget:
@@ -75,6 +72,7 @@ class Apt:
     ) -> Tensor:
         """Each photo's strongest iterate within d, or the photo itself if there is none."""
         recipe, tuning = self.recipe, self.start(images, labels, seeds)
+        rate = recipe.rate if recipe.tune == "weights" else recipe.latent_rate
         best, best_margin = images.clone(), torch.full_like(labels, -torch.inf, dtype=torch.float32)
         for step in range(recipe.steps + 1):
             last = step == recipe.steps
@@ -85,8 +83,10 @@ class Apt:
             rows, margins = tuning.rows, losses.margins(logits.detach(), tuning.labels)
             used = self.budget.share_used(gap).detach()
             inside = used <= SAFETY
-            better = inside & (margins[:, 0] > best_margin[rows])
-            best[rows[better]], best_margin[rows[better]] = edits.detach()[better], margins[better, 0]
+            # In a chain the input already fools the classifier, and would otherwise beat every edit.
+            strength = margins[:, 0] if step else margins[:, 0].clamp(max=0)
+            better = inside & (strength > best_margin[rows])
+            best[rows[better]], best_margin[rows[better]] = edits.detach()[better], strength[better]
 
             broken = ~(gap.distance + margins.sum(1)).isfinite()
             best[rows[broken & (best_margin[rows] <= 0)]] = torch.nan
@@ -97,7 +97,7 @@ class Apt:
             if last or done.all():
                 break
             tuning.weights.descend(
-                self.loss(tuning, edits, gap, logits).sum(), recipe.rate * recipe.rate_decay**step
+                self.loss(tuning, edits, gap, logits).sum(), rate * recipe.rate_decay**step
             )
             if step >= recipe.steps / 2 and crossed.any():
                 # Early overshoots help, but the wall alone may never bring a small budget's edit back.
@@ -108,26 +108,30 @@ class Apt:
 
     @torch.no_grad()
     def start(self, images: Tensor, labels: Tensor, seeds: Sequence[int]) -> Tuning:
-        recipe = self.recipe
-        if self.pivot_cache:
-            pivots = self.pivot_cache.invert(self.generator, images, labels, recipe.inversion_steps)
-        else:
-            pivots = self.generator.invert(images, labels, recipe.inversion_steps)
+        pivots = self.pivots(images, labels)
+        offset = {"latent": torch.zeros_like(pivots["latent"][0])}
+        tunable = self.generator.weights() if self.recipe.tune == "weights" else offset
         return Tuning(
             rows=torch.arange(len(images), device=images.device),
             labels=labels,
-            draws=[torch.Generator().manual_seed(seed) for seed in seeds],
+            draws=seeded_draws(seeds),
             reference=self.distance.describe(images),
             pivots=pivots,
-            weights=PhotoWeights(self.generator.weights(), len(images), recipe.betas),
+            weights=PhotoWeights(tunable, len(images), self.recipe.betas),
         )
+
+    def render(self, pivots: Pivots, tuned: Weights) -> Tensor:
+        """`tuned` is the generator's weights or, in the ablation that freezes them, the latent's offset."""
+        if self.recipe.tune == "weights":
+            return self.generator.render(pivots, tuned)
+        return self.generator.render(pivots | {"latent": pivots["latent"] + tuned["latent"]})
 
     def edit(self, tuning: Tuning) -> Tensor:
         """The tuned generator's image as it would be stored, with gradients passed through the rounding."""
-        image = self.generator.render(tuning.pivots, tuning.weights.tuned)
+        image = self.render(tuning.pivots, tuning.weights.tuned)
         lost = tuning.photos - tuning.fixed.setdefault("render", image.detach())
         image = image + self.recipe.detail * lost
-        return image + ((image.clamp(0, 1) * 255).round() / 255 - image).detach()
+        return image + (levels(image) / 255 - image).detach()
 
     def loss(self, tuning: Tuning, edits: Tensor, gap: Gap, logits: Tensor) -> Tensor:
         """Eq. 7 and 8, and the guards of the default recipe."""
@@ -137,7 +141,7 @@ class Apt:
             # Else a model with small logits, or a photo with a weak gradient, would stall short of failing.
             loss = loss * (losses.margins(logits, tuning.labels).mean(1) > 0)
         loss = loss + recipe.fooling * self.fooling(tuning, logits)
-        if recipe.locality:
+        if recipe.locality and recipe.tune == "weights":
             loss = loss + recipe.locality * self.locality(tuning)
         if recipe.realism and self.discriminator:
             loss = loss + recipe.realism * losses.realism(self.discriminator, edits, tuning.labels)
@@ -153,10 +157,7 @@ class Apt:
         classes, labels = logits.shape[-1], tuning.labels
         if self.recipe.fooling_loss == "random-class":
             if "targets" not in tuning.fixed:
-                shifts = torch.stack(
-                    [torch.randint(1, classes, (1,), generator=draw) for draw in tuning.draws]
-                )
-                tuning.fixed["targets"] = (labels[:, None] + shifts.to(labels.device)) % classes
+                tuning.fixed["targets"] = losses.random_wrong_classes(labels, classes, tuning.draws)
             return losses.cross_entropy(logits, tuning.fixed["targets"])
         likeliest = losses.wrong_logits(logits, labels).mean(1).topk(min(losses.RIVALS, classes - 1)).indices
         return losses.rival_lead(logits, labels, tuning.fixed.setdefault("targets", likeliest))

@@ -1,9 +1,10 @@
 """What the harness asks of an attack."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import torch
 from pydantic import JsonValue
@@ -12,13 +13,16 @@ from torch import Tensor
 from apt_bench.benchmark.classifier import Classifier
 from apt_bench.benchmark.distance import Gap
 from apt_bench.benchmark.manifest import Network
+from apt_bench.generate.keys import Recipe
+
+Keys = TypeVar("Keys", bound=Recipe, covariant=True)
 
 
 @dataclass(frozen=True)
 class Budget:
     """What no stored edit may exceed."""
 
-    distance: float
+    distance: float = math.inf
     local_distance: float = math.inf
 
     def share_used(self, gap: Gap) -> Tensor:
@@ -26,22 +30,29 @@ class Budget:
         return torch.maximum(gap.distance / self.distance, gap.windows.amax(1) / self.local_distance)
 
 
-class Attack(Protocol):
+@dataclass(frozen=True, eq=False)
+class Attack(ABC, Generic[Keys]):
     """A frozen configuration. It never judges its own success: the harness does, on the stored pixels."""
 
-    @property
-    def name(self) -> str: ...
+    name: str
+    recipe: Keys
+    networks: dict[str, Network] = field(default_factory=dict, kw_only=True)
 
     @property
-    def settings(self) -> dict[str, JsonValue]: ...
+    def settings(self) -> dict[str, JsonValue]:
+        return self.recipe.model_dump(mode="json")
 
     @property
-    def networks(self) -> dict[str, Network]: ...
+    def budget(self) -> Budget:
+        return Budget()
 
-    @property
-    def budget(self) -> Budget: ...
-
+    @abstractmethod
     def __call__(
         self, classifier: Classifier, images: Tensor, labels: Tensor, seeds: Sequence[int]
     ) -> Tensor:
         """B x 3 x 256 x 256 in [0, 1] to the same. An image is NaN where the computation broke down."""
+
+
+def levels(images: Tensor) -> Tensor:
+    """[0, 1] to the whole numbers from 0 to 255 that are stored."""
+    return (images.clamp(0, 1) * 255).round()

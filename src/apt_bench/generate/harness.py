@@ -19,6 +19,7 @@ from apt_bench.generate.attack import Attack
 from apt_bench.generate.batching import Batcher
 from apt_bench.generate.journal import Journal
 from apt_bench.generate.judge import Judge, skipped_row, to_pixels, to_tensor
+from apt_bench.generate.keys import Recipe
 
 Loaded = tuple[Photo, Pixels]
 
@@ -30,7 +31,7 @@ def photo_seed(seed: int, photo_id: str) -> int:
 
 @dataclass
 class Harness:
-    attack: Attack
+    attack: Attack[Recipe]
     attacked: Classifier
     """The copy of the judge's classifier that the attack differentiates."""
     judge: Judge
@@ -67,7 +68,7 @@ class Harness:
         saved = (journal.row(key) for key in keys.values() if journal.has(key))
         if self.diverged and all(row.status == "skipped" for row in saved):
             raise EnvironmentFailure(
-                "The loss was not finite on any photo. Try --param precision=fp32, or a lower rate."
+                "The loss was not finite on any photo. Try --param precision=fp32, or smaller steps."
             )
 
     def rows(self, photos: Sequence[Photo]) -> Iterator[Row]:

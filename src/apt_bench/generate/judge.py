@@ -15,7 +15,7 @@ from apt_bench.benchmark.hardware import computing_in
 from apt_bench.benchmark.photos import Photo
 from apt_bench.benchmark.pixels import Pixels, encode_png
 from apt_bench.benchmark.rows import Row
-from apt_bench.generate.attack import Budget
+from apt_bench.generate.attack import Budget, levels
 
 JPEG_QUALITY = 30
 BLUR_SIGMA = 1.0
@@ -27,7 +27,7 @@ def to_tensor(images: Sequence[Pixels], device: torch.device) -> Tensor:
 
 
 def to_pixels(images: Tensor) -> list[Pixels]:
-    return list((images.clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy())
+    return list(levels(images).byte().permute(0, 2, 3, 1).contiguous().cpu().numpy())
 
 
 def after_jpeg(pixels: Pixels) -> Pixels:

@@ -1,4 +1,6 @@
-"""The terms of the attacks' objectives. Each returns one value per photo, and lower is better for the attack."""
+"""The terms of the attacks' objectives. Each has one value per photo, and the attack lowers it."""
+
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +24,12 @@ def reconstruction(gap: Gap, lpips: float, mse: float) -> Tensor:
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """L_CE of Eq. 7. `logits` is B x views x classes and `targets` B x 1."""
     return -_pick(logits.log_softmax(-1), targets).mean((1, 2))
+
+
+def random_wrong_classes(labels: Tensor, classes: int, draws: Sequence[torch.Generator]) -> Tensor:
+    """B x 1, each from its photo's own stream."""
+    shifts = torch.stack([torch.randint(1, classes, (1,), generator=draw) for draw in draws])
+    return (labels[:, None] + shifts.to(labels.device)) % classes
 
 
 def log_odds(logits: Tensor, classes: Tensor) -> Tensor:

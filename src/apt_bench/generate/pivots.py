@@ -1,7 +1,8 @@
-"""Pivots on disk, so that a set for a second classifier skips inversion."""
+"""Pivots, kept on disk so that a set for a second classifier or method skips inversion."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from safetensors.torch import load, save
@@ -9,7 +10,11 @@ from torch import Tensor
 
 from apt_bench.benchmark.classifier import weights_digest
 from apt_bench.benchmark.files import text_digest, write_atomically
+from apt_bench.generate.attack import Attack
 from apt_bench.generate.generators.protocol import Generator, Pivots
+from apt_bench.generate.keys import PivotRecipe
+
+Keys = TypeVar("Keys", bound=PivotRecipe, covariant=True)
 
 
 @dataclass(frozen=True)
@@ -32,3 +37,17 @@ class PivotCache:
                 if stored[index]["latent"].isfinite().all():
                     write_atomically(paths[index], save(stored[index]))
         return {name: torch.stack([own[name] for own in stored]).to(images.device) for name in stored[0]}
+
+
+@dataclass(frozen=True, eq=False)
+class PivotAttack(Attack[Keys]):
+    """An attack that starts from a generator's reconstruction of the photo."""
+
+    generator: Generator
+    pivot_cache: PivotCache | None = field(default=None, kw_only=True)
+
+    @torch.no_grad()
+    def pivots(self, images: Tensor, labels: Tensor) -> Pivots:
+        if self.pivot_cache:
+            return self.pivot_cache.invert(self.generator, images, labels, self.recipe.inversion_steps)
+        return self.generator.invert(images, labels, self.recipe.inversion_steps)

@@ -9,9 +9,13 @@ import torch
 from apt_bench.benchmark.classifier import Classifier
 from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.pixels import SIZE, Pixels
-from apt_bench.generate.apt import Apt
+from apt_bench.generate.attack import Attack
+from apt_bench.generate.chain import Chain
+from apt_bench.generate.keys import Recipe
+from apt_bench.generate.pivots import PivotAttack
 
 LEAST_FOR_ACCURACY, MOST_FOR_ACCURACY = 20, 32
+STEPS_WORTH_AN_ESTIMATE = 50
 SLOW_ROUND_SECONDS = 30
 NEAR_CHANCE = 0.15
 """The share of the way from chance to perfect accuracy that a model must have come."""
@@ -49,20 +53,33 @@ def check_gradient(classifier: Classifier) -> None:
         )
 
 
-def seconds_per_photo(attack: Apt, classifier: Classifier) -> float:
-    """An upper estimate, from one inversion step and one tuning step."""
+def long_seconds_per_photo(attack: Attack[Recipe], classifier: Classifier) -> float:
+    """An upper estimate for the many steps of a generator, from one inversion step and one of the attack.
+
+    It is 0 for other attacks, where the progress bar has a better one within moments.
+    """
+    if isinstance(attack, Chain):
+        return sum(long_seconds_per_photo(stage, classifier) for stage in attack.stages)
+    keys = dict(attack.recipe)
+    steps: int = keys.get("steps", 0)
+    inversion_steps: int = keys.get("inversion_steps", 0)
+    if "generator" not in keys or steps + inversion_steps < STEPS_WORTH_AN_ESTIMATE:
+        return 0
     image, label = _probe(classifier.device), torch.zeros(1, dtype=torch.long, device=classifier.device)
-    one_step = attack.recipe.model_copy(update={"steps": 1, "inversion_steps": 0})
+    one_step = replace(attack, recipe=attack.recipe.model_copy(update={"steps": 1, "inversion_steps": 0}))
+    if isinstance(one_step, PivotAttack):
+        one_step = replace(one_step, pivot_cache=None)
     for _ in range(2):  # the first round loads kernels
         start = time.perf_counter()
-        with torch.no_grad():
-            attack.generator.invert(image, label, 1)["latent"].cpu()
+        if inversion_steps and isinstance(attack, PivotAttack):
+            with torch.no_grad():
+                attack.generator.invert(image, label, 1)["latent"].cpu()
         inverted = time.perf_counter()
-        replace(attack, recipe=one_step, pivot_cache=None)(classifier, image, label, [0]).cpu()
-        tuned = time.perf_counter()
-        if tuned - start > SLOW_ROUND_SECONDS:
+        one_step(classifier, image, label, [0]).cpu()
+        stepped = time.perf_counter()
+        if stepped - start > SLOW_ROUND_SECONDS:
             break
-    return (inverted - start) * attack.recipe.inversion_steps + (tuned - inverted) * attack.recipe.steps
+    return (inverted - start) * inversion_steps + (stepped - inverted) * steps
 
 
 def _probe(device: torch.device) -> torch.Tensor:

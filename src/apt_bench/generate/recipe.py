@@ -1,69 +1,58 @@
-"""Recipes: APT's settings, from a TOML file and `--param` overrides."""
+"""Recipes: a method and its keys, from TOML files, chains of them and `--param` overrides."""
 
 import difflib
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Any
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, ValidationError
+from pydantic import ValidationError
 
 from apt_bench.benchmark.errors import InputError
-from apt_bench.benchmark.files import BUNDLED
-from apt_bench.benchmark.records import Record, explain
+from apt_bench.benchmark.files import BUNDLED, slug
+from apt_bench.benchmark.records import explain
+from apt_bench.generate.keys import METHODS, ChainRecipe, Recipe
+from apt_bench.generate.plugin import Plugin, names_function
 
 RECIPES = BUNDLED / "generate"
-Beta = Annotated[float, Field(ge=0, lt=1)]
+Link = str | Path | Callable[..., Any]
+RecipeSource = Link | Sequence[Link]
+"""A name, a TOML file, `file.py:function` or the function itself; several, as a list or with `+`, chain."""
 
 
-class Recipe(Record):
-    """docs/recipes.md explains every key."""
-
-    family: Literal["vae", "stylegan-xl", "diffusion"]
-    generator: str
-    discriminator: str
-    precision: Literal["auto", "fp32", "bf16"]
-    inversion_steps: NonNegativeInt
-    denoising_steps: int = Field(ge=1, le=50)
-    detail: float = Field(ge=0, le=1)
-
-    distance: PositiveFloat
-    local_distance: NonNegativeFloat
-    stop_at_distance: bool
-    steps: NonNegativeInt
-    stop_margin: NonNegativeFloat
-    rate: PositiveFloat
-    rate_decay: float = Field(gt=0, le=1)
-    betas: tuple[Beta, Beta]
-
-    fooling: NonNegativeFloat
-    fooling_loss: Literal["rivals", "random-class"]
-    fool_first: bool
-    views: int = Field(ge=1, le=256)
-    lpips: NonNegativeFloat
-    mse: NonNegativeFloat
-    wall: NonNegativeFloat
-    colour: NonNegativeFloat
-    local_wall: NonNegativeFloat
-    locality: NonNegativeFloat
-    locality_mse: NonNegativeFloat
-    locality_radius: NonNegativeFloat
-    realism: NonNegativeFloat
+@dataclass
+class _Stage:
+    name: str
+    keys: Collection[str]
+    values: dict[str, object]
+    build: Callable[[dict[str, object]], Recipe]
 
 
-def load_recipe(source: str | Path, params: Mapping[str, object] | None = None) -> Recipe:
-    """A bundled recipe by name, or a file. A file changes only the keys it names, starting from `extends`."""
-    overrides = {
-        key: str(value) if isinstance(value, Path) else value for key, value in (params or {}).items()
-    }
-    values = _read(source) | overrides
-    for key in sorted(values.keys() - Recipe.model_fields.keys()):
-        near = difflib.get_close_matches(key.lower(), Recipe.model_fields) or Recipe.model_fields
-        raise InputError(f"Recipes have no key {key!r}. Did you mean one of: {', '.join(near)}?")
-    try:
-        return Recipe.model_validate(values)
-    except ValidationError as error:
-        raise InputError(f"The recipe is not valid ({explain(error)}).") from None
+def load_recipe(source: RecipeSource, params: Mapping[str, object] | None = None) -> Recipe:
+    """A file changes only the keys it names, starting from `extends`. Loads no network."""
+    stages = _stages(source)
+    _override(stages, params or {})
+    recipes = {stage.name: _validated(stage, named=len(stages) > 1) for stage in stages}
+    if len(stages) == 1:
+        return recipes[stages[0].name]
+    if len(recipes) < len(stages):
+        raise InputError("A chain has each recipe once. To repeat one, extend it in a TOML file of your own.")
+    if any(recipe.method == "song" for recipe in recipes.values()):
+        raise InputError("`song` edits no photo, so it cannot be part of a chain.")
+    # The stages differentiate one copy of the classifier, so the most careful of them decides.
+    precision = min((recipe.precision for recipe in recipes.values()), key=["fp32", "bf16", "auto"].index)
+    return ChainRecipe(method="chain", precision=precision, stages=recipes)
+
+
+def recipe_name(source: RecipeSource) -> str:
+    """What sets and tables call the recipe. It leaves out the user's folders."""
+    return "+".join(map(_link_name, _links(source)))
+
+
+def recipe_keys(source: RecipeSource) -> dict[str, Collection[str]]:
+    """The keys of each stage, by the name that `STAGE.KEY` takes."""
+    return {stage.name: stage.keys for stage in _stages(source)}
 
 
 def parse_params(params: Iterable[str]) -> dict[str, object]:
@@ -78,18 +67,77 @@ def parse_params(params: Iterable[str]) -> dict[str, object]:
     return parsed
 
 
-def _read(source: str | Path) -> dict[str, object]:
+def _links(source: RecipeSource) -> list[Link]:
+    if isinstance(source, str):
+        # A file's own name may hold a plus.
+        whole = Path(source.rpartition(":")[0] if names_function(source) else source).expanduser().is_file()
+        return [source] if whole else [link.strip() for link in source.split("+")]
+    if isinstance(source, Sequence):
+        return [link for item in source or [""] for link in _links(item)]
+    return [source]
+
+
+def _link_name(link: Link) -> str:
+    if callable(link):
+        return f"python:{slug(getattr(link, '__name__', type(link).__name__))}"
+    return Path(link).name if names_function(str(link)) else slug(Path(link).stem.lower())
+
+
+def _stages(source: RecipeSource) -> list[_Stage]:
+    return [stage for link in _links(source) for stage in _read(link)]
+
+
+def _read(link: Link) -> list[_Stage]:
+    name = _link_name(link)
+    if callable(link) or names_function(str(link)):
+        plugin = Plugin.load(link if callable(link) else str(link), name)
+        return [_Stage(name, plugin.keys, {}, plugin.recipe)]
     bundled = {path.stem: path for path in sorted(RECIPES.glob("*.toml"))}
-    path = bundled.get(str(source).lower(), Path(source))
+    path = bundled.get(str(link).lower(), Path(link).expanduser())
+    if path.suffix == ".py":
+        raise InputError(f"Name the function that attacks, as in {link}:attack.")
     if not path.is_file():
-        raise InputError(f"{str(source)!r} is not a file or a recipe. Recipes: {', '.join(bundled)}.")
+        raise InputError(f"{str(link)!r} is not a file or a recipe. Recipes: {', '.join(bundled)}.")
     try:
         values = tomllib.loads(path.read_text("utf-8-sig"))
     except ValueError as error:
         raise InputError(f"{path} is not valid UTF-8 TOML: {error}.") from None
-    if path == bundled["apt"]:
-        return values
+    if "method" in values and "extends" not in values and path in bundled.values():
+        kind = METHODS[values["method"]]
+        return [_Stage(name, kind.model_fields.keys() - {"method"}, values, kind.model_validate)]
     base = str(values.pop("extends", "apt"))
-    if base not in bundled:
-        raise InputError(f"{path} extends {base!r}. It can extend: {', '.join(bundled)}.")
-    return _read(base) | values
+    if not {link.strip() for link in base.split("+")} <= bundled.keys():
+        raise InputError(f"{path} extends {base!r}. It can extend these, or a chain: {', '.join(bundled)}.")
+    stages = _stages(base)
+    _override(stages, values)
+    if len(stages) == 1:
+        stages[0].name = name
+    return stages
+
+
+def _override(stages: Sequence[_Stage], params: Mapping[str, object]) -> None:
+    """`STAGE.KEY` names its stage, and so does a TOML table. A bare key must belong to one stage alone."""
+    for path, value in params.items():
+        if isinstance(value, Mapping) and path in (stage.name for stage in stages):
+            _override(stages, {f"{path}.{key}": inner for key, inner in value.items()})
+            continue
+        name, _, key = path.rpartition(".")
+        owners = [stage for stage in stages if key in stage.keys and name in ("", stage.name)]
+        if not owners:
+            dotted = name or len(stages) > 1
+            known = sorted(f"{s.name}.{key}" if dotted else key for s in stages for key in s.keys)
+            near = difflib.get_close_matches(path.lower(), known) or known
+            raise InputError(f"The recipe has no key {path!r}. Did you mean one of: {', '.join(near)}?")
+        if len(owners) > 1 and key != "precision":
+            options = " or ".join(f"{stage.name}.{key}" for stage in owners)
+            raise InputError(f"Several stages of the chain have the key {key!r}. Write {options}.")
+        for stage in owners:
+            stage.values[key] = str(value) if isinstance(value, Path) else value
+
+
+def _validated(stage: _Stage, named: bool) -> Recipe:
+    try:
+        return stage.build(stage.values)
+    except ValidationError as error:
+        which = f" {stage.name}" if named else ""
+        raise InputError(f"The recipe{which} is not valid ({explain(error)}).") from None

@@ -18,17 +18,18 @@ from apt_bench.benchmark.notes import note
 from apt_bench.benchmark.photos import PhotoOptions, open_photos
 from apt_bench.benchmark.workspace import Workspace
 from apt_bench.generate import preflight
-from apt_bench.generate.apt import Apt
 from apt_bench.generate.assemble import assemble, tuning_precision
+from apt_bench.generate.attack import Attack
+from apt_bench.generate.baselines.samples import blank_photos, samples_for
+from apt_bench.generate.baselines.song import Song
 from apt_bench.generate.batching import Batcher
 from apt_bench.generate.harness import Harness
 from apt_bench.generate.journal import Journal
 from apt_bench.generate.judge import Judge
-from apt_bench.generate.recipe import load_recipe
+from apt_bench.generate.keys import Recipe
+from apt_bench.generate.recipe import RecipeSource, load_recipe, recipe_name
 from apt_bench.generate.survey import survey
 
-STEPS_WORTH_AN_ESTIMATE = 50
-"""With fewer steps a photo, the progress bar has a better estimate within moments."""
 ALL_PHOTOS = PhotoOptions()
 
 
@@ -36,7 +37,7 @@ def make_set(
     model: str | nn.Module | Classifier = "resnet50",
     images: str | Path | None = None,
     *,
-    recipe: str | Path = "apt",
+    recipe: RecipeSource = "apt",
     params: Mapping[str, object] | None = None,
     photos: PhotoOptions = ALL_PHOTOS,
     seed: int = 0,
@@ -52,19 +53,30 @@ def make_set(
     The same call resumes an interrupted run, and joins one that is under way.
     `seed` also draws `photos.per_class`.
     """
-    chosen, recipe_name = load_recipe(recipe, params), slug(Path(recipe).stem.lower())
+    chosen, label = load_recipe(recipe, params), recipe_name(recipe)
     workspace = Workspace.at(workspace)
     classifier = load_classifier(model)
     if not classifier.differentiable:
         raise InputError(
             f"{classifier.name} has no gradients, so it can only be scored. Generate with its PyTorch form."
         )
-    source = open_photos(images, classifier.classes, replace(photos, seed=seed))
-    name = "-".join(map(slug, [recipe_name, classifier.name, *([source.name] if images else [])]))
+    photos = replace(photos, seed=seed)
+    if chosen.method == "song" and images is None:
+        source = blank_photos(classifier.classes, photos)
+    else:
+        source = open_photos(images, classifier.classes, photos)
+    name = "-".join(map(slug, [label, classifier.name, *([source.name] if images else [])]))
     folder = Path(out).expanduser() if out else workspace.set_folder(name[:200])
 
     device, distance = classifier.device, distance or load_distance()
-    attack = assemble(recipe_name, chosen, classifier.classes, distance, device, workspace.cache)
+    attack = assemble(label, chosen, classifier.classes, distance, device, workspace.cache)
+    if isinstance(attack, Song):
+        if attack.auxiliary.identity.weights == classifier.identity.weights:
+            raise InputError(
+                f"{classifier.name} is also the recipe's auxiliary classifier, whose term would undo the "
+                "attack. Name another with --param auxiliary=MODEL."
+            )
+        source = samples_for(source, attack, seed, workspace.cache)
     found = survey(source, preflight.MOST_FOR_ACCURACY)
     settings = Settings(
         recipe_name=attack.name,
@@ -95,12 +107,11 @@ def make_set(
         )
 
 
-def _announce(attack: Apt, classifier: Classifier, photos: int) -> None:
+def _announce(attack: Attack[Recipe], classifier: Classifier, photos: int) -> None:
     note(f"Editing {photos} photos for {classifier.name} on {classifier.device}, in {classifier.precision}.")
-    if attack.recipe.steps + attack.recipe.inversion_steps >= STEPS_WORTH_AN_ESTIMATE:
-        seconds = preflight.seconds_per_photo(attack, classifier)
-        if (hours := photos * seconds / 3600) >= 1:
-            note(
-                f"This may take up to {hours:,.1f} hours at one photo at a time ({seconds:,.0f} s each). "
-                "Ctrl-C is safe: the same command resumes."
-            )
+    seconds = preflight.long_seconds_per_photo(attack, classifier)
+    if (hours := photos * seconds / 3600) >= 1:
+        note(
+            f"This may take up to {hours:,.1f} hours at one photo at a time ({seconds:,.0f} s each). "
+            "Ctrl-C is safe: the same command resumes."
+        )

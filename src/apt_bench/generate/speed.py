@@ -19,6 +19,7 @@ from apt_bench.generate.batching import Batcher
 from apt_bench.generate.generators.vae import VaeGenerator, load_autoencoder
 from apt_bench.generate.harness import Harness
 from apt_bench.generate.judge import Judge
+from apt_bench.generate.keys import AptRecipe
 from apt_bench.generate.recipe import load_recipe
 
 TYPICAL_STEPS = 4
@@ -39,6 +40,7 @@ def edit_speed(classifier: Classifier, count: int, pretrained: bool) -> EditSpee
     """Times the default recipe on `count` of the bundled photos, repeating them if need be."""
     device = classifier.device
     recipe = load_recipe("apt", {} if pretrained else {"steps": TYPICAL_STEPS, "stop_margin": 0})
+    assert isinstance(recipe, AptRecipe)
     autoencoder = (load_autoencoder(recipe.generator) if pretrained else _random_autoencoder()).to(device)
     latent = torch.randn(1, autoencoder.config.latent_channels, SIZE // 8, SIZE // 8, device=device)
     decodes = [_seconds(lambda: autoencoder.decode(latent).sample.cpu()) for _ in range(4)]
@@ -46,7 +48,7 @@ def edit_speed(classifier: Classifier, count: int, pretrained: bool) -> EditSpee
     keep_freed_memory()
     precision, distance = tuning_precision(recipe, device), load_distance(pretrained)
     generator = VaeGenerator(autoencoder, recipe.generator, device, DTYPES[precision])
-    attack = Apt("apt", recipe, generator, distance.on(device, DTYPES[precision]), networks={})
+    attack = Apt("apt", recipe, generator, distance.on(device, DTYPES[precision]))
     judge = Judge(classifier, distance.on(device), attack.budget)
     harness = Harness(attack, classifier.optimized(precision), judge, Batcher(device), seed=0)
     # Labelled by the model itself, so that none is skipped.

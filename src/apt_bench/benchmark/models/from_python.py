@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -22,8 +22,11 @@ from apt_bench.benchmark.models.class_lists import read_classes
 from apt_bench.benchmark.models.loader import Declared, Loaded, did_you_mean
 from apt_bench.benchmark.models.preprocessing import Steps, note_assumed, parse_steps
 
+Output = TypeVar("Output")
 
-def load_factory(target: str, declared: Declared, copy_from: Callable[[str], Steps]) -> Loaded:
+
+def use_function(target: str, use: Callable[[Callable[..., object]], Output]) -> tuple[Output, list[str]]:
+    """What `use` makes of `file.py:function`, and the digests of the file and the neighbours it imported."""
     file, _, function = target.rpartition(":")
     path = Path(file).expanduser()
     if not path.is_file():
@@ -33,11 +36,17 @@ def load_factory(target: str, declared: Declared, copy_from: Callable[[str], Ste
         namespace = runpy.run_path(str(path), run_name=path.stem + "_factory")
         if not callable(namespace.get(function)):
             raise InputError(f"{file} has no function {function}.{did_you_mean(function, namespace)}")
-        module = namespace[function]()
+        output = use(namespace[function])
+    return output, sorted(map(file_digest, sources))
+
+
+def load_factory(target: str, declared: Declared, copy_from: Callable[[str], Steps]) -> Loaded:
+    file, _, function = target.rpartition(":")
+    module, digests = use_function(target, lambda factory: factory())
     if not isinstance(module, nn.Module):
         raise InputError(f"{target} returned a {type(module).__name__}. Return a torch.nn.Module.")
-    loaded = load_module(module, declared, copy_from, f"{path.name}:{function}")
-    return replace(loaded, code=text_digest(loaded.code, function, *sorted(map(file_digest, sources))))
+    loaded = load_module(module, declared, copy_from, f"{Path(file).name}:{function}")
+    return replace(loaded, code=text_digest(loaded.code, function, *digests))
 
 
 def load_module(

@@ -86,8 +86,9 @@ class DiffusionGenerator:
                 latents = _ddim_move(cleaner, noise, cleaner_alpha, alpha)
         return {"latent": latents, "text": text}
 
-    def render(self, pivots: Pivots, weights: Weights) -> Tensor:
-        photos = zip(pivots["latent"].split(1), pivots["text"].split(1), split_by_photo(weights), strict=True)
+    def render(self, pivots: Pivots, weights: Weights | None = None) -> Tensor:
+        latent, text = pivots["latent"], pivots["text"]
+        photos = zip(latent.split(1), text.split(1), split_by_photo(weights, len(latent)), strict=True)
         latents = torch.cat([self._denoise(own, latent, text) for latent, text, own in photos])
         vae = self._pipeline.vae
         with computing_in(self._dtype, self._device):

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.func import functional_call
 
-from apt_bench.benchmark.distance import Distance
+from apt_bench.benchmark.distance import Distance, Gap
 from apt_bench.benchmark.manifest import Network
 from apt_bench.benchmark.pixels import SIZE
+from apt_bench.generate.descent import adam_step, descend
 from apt_bench.generate.generators.protocol import Pivots, Weights, normal_rows, split_by_photo, step_towards
 from apt_bench.generate.stylegan import Mapping, Synthesis
 
@@ -30,28 +31,34 @@ class GanGenerator:
     def weights(self) -> Weights:
         return dict(self._synthesis.named_parameters())
 
-    @torch.enable_grad()
     def invert(self, images: Tensor, labels: Tensor, steps: int) -> Pivots:
         """Eq. 1, from the class's mean w. StyleGAN-XL has no noise input, so LPIPS is the whole loss."""
         reference = self._distance.describe(images)
-        w = self._mapping.w_avg[labels].requires_grad_()
-        optimizer = torch.optim.Adam([w])
-        for step in range(steps):
-            optimizer.param_groups[0]["lr"] = inversion_rate((step + 0.5) / steps)
-            optimizer.zero_grad()
-            self._distance(self._synthesize(w, {}), reference).lpips.sum().backward()
-            optimizer.step()
-        return {"latent": w.detach()}
 
-    def render(self, pivots: Pivots, weights: Weights) -> Tensor:
-        photos = zip(pivots["latent"].split(1), split_by_photo(weights), strict=True)
+        def lpips(w: Tensor) -> Tensor:
+            gap: Gap = self._distance(self._synthesize(w, {}), reference)
+            return gap.lpips
+
+        step = adam_step(lambda taken: inversion_rate((taken + 0.5) / steps))
+        return {"latent": descend(lpips, self._mapping.w_avg[labels], steps, step)}
+
+    def render(self, pivots: Pivots, weights: Weights | None = None) -> Tensor:
+        latents = pivots["latent"].split(1)
+        photos = zip(latents, split_by_photo(weights, len(latents)), strict=True)
         return torch.cat([self._synthesize(w, own) for w, own in photos])
+
+    def noise(self, draws: Sequence[torch.Generator]) -> Tensor:
+        """B x z_dim."""
+        return normal_rows([self._mapping.z_dim], draws, self._mapping.w_avg.device)
+
+    def sample(self, z: Tensor, labels: Tensor) -> Tensor:
+        return self.render({"latent": self._mapping(z, labels)})
 
     def nearby(
         self, pivots: Pivots, labels: Tensor, draws: Sequence[torch.Generator], radius: float
     ) -> Pivots:
-        z = normal_rows([self._mapping.z_dim], draws, labels.device)
-        return {"latent": step_towards(pivots["latent"], self._mapping(z, labels, TRUNCATION), radius)}
+        goal = self._mapping(self.noise(draws), labels, TRUNCATION)
+        return {"latent": step_towards(pivots["latent"], goal, radius)}
 
     def _synthesize(self, w: Tensor, weights: Weights) -> Tensor:
         images = functional_call(self._synthesis, weights, w[:, None].expand(-1, self._synthesis.num_ws, -1))

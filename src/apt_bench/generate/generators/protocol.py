@@ -24,8 +24,8 @@ class Generator(Protocol):
     def invert(self, images: Tensor, labels: Tensor, steps: int) -> Pivots:
         """Pivots for B x 3 x 256 x 256 images in [0, 1], found without any random draw."""
 
-    def render(self, pivots: Pivots, weights: Weights) -> Tensor:
-        """B x 3 x 256 x 256 in fp32, nominally in [0, 1], each photo with its own weights."""
+    def render(self, pivots: Pivots, weights: Weights | None = None) -> Tensor:
+        """B x 3 x 256 x 256 in fp32, nominally in [0, 1]: untouched, or each photo with its own weights."""
 
     def nearby(
         self, pivots: Pivots, labels: Tensor, draws: Sequence[torch.Generator], radius: float
@@ -44,6 +44,8 @@ def normal_rows(shape: Sequence[int], draws: Sequence[torch.Generator], device: 
     return torch.stack([torch.randn(tuple(shape), generator=draw) for draw in draws]).to(device)
 
 
-def split_by_photo(weights: Weights) -> list[Weights]:
+def split_by_photo(weights: Weights | None, photos: int) -> list[Weights]:
+    if weights is None:
+        return [{}] * photos
     rows = zip(*(tensor.unbind() for tensor in weights.values()), strict=True)
     return [dict(zip(weights, row, strict=True)) for row in rows]

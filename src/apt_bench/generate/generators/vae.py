@@ -65,11 +65,12 @@ class VaeGenerator:
         )
         return {"latent": step_towards(latents, prior, radius)}
 
-    def render(self, pivots: Pivots, weights: Weights) -> Tensor:
+    def render(self, pivots: Pivots, weights: Weights | None = None) -> Tensor:
         decoder, latents = self._autoencoder.decoder, pivots["latent"].to(self._dtype)
         if self._autoencoder.post_quant_conv is not None:
             latents = self._autoencoder.post_quant_conv(latents)
-        h = self._tuned_head(latents, weights).contiguous(memory_format=CHANNELS_LAST)
+        h = self._head(latents) if weights is None else self._tuned_head(latents, weights)
+        h = h.contiguous(memory_format=CHANNELS_LAST)
         for upsample, block in zip(self._upsamplers, decoder.up_blocks[1:], strict=True):
             h = upsample(h)
             for resnet in block.resnets:

@@ -1,0 +1,1 @@
+"""The attacks that the paper compares APT with."""
