@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from apt_bench.generate.run import make_set as make_set
     from apt_bench.leaderboard.api import Leaderboard as Leaderboard
     from apt_bench.leaderboard.show.view import SetView as SetView
+    from apt_bench.study.api import Study as Study
 
 _HOMES = {
     "EnvironmentFailure": "benchmark.errors",
@@ -35,6 +36,7 @@ _HOMES = {
     "Result": "benchmark.result",
     "Scores": "benchmark.scores",
     "SetView": "leaderboard.show.view",
+    "Study": "study.api",
     "download": "benchmark.sharing",
     "load_classifier": "benchmark.models",
     "make_set": "generate.run",
