@@ -1,0 +1,1 @@
+"""Training classifiers on sets of edits, or with PGD on the fly."""

@@ -1,0 +1,46 @@
+"""The processes that `torchrun` starts. A lone process is a group of one."""
+
+import atexit
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+PATIENCE = timedelta(hours=24)
+"""The others wait while the first worker reads every photo."""
+
+
+@dataclass(frozen=True)
+class Workers:
+    rank: int = 0
+    count: int = 1
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """Replaces each tensor by its sum over the workers, in one exchange."""
+        if self.count > 1 and tensors:
+            joined = torch.cat([tensor.flatten() for tensor in tensors])
+            dist.all_reduce(joined)
+            for tensor, total in zip(tensors, joined.split([t.numel() for t in tensors]), strict=True):
+                tensor.copy_(total.view(tensor.shape))
+
+    def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
+        if self.count > 1:
+            for tensor in tensors:
+                shared = tensor.contiguous()
+                dist.broadcast(shared, 0)
+                tensor.copy_(shared)
+
+
+def join_workers(device: torch.device) -> Workers:
+    """Uses the caller's process group if there is one, and else starts the one that `torchrun` describes."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+        # Kept for later runs in this process, since a second group would meet the first one's stored keys.
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return Workers(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Workers()
