@@ -95,6 +95,16 @@ class Journal:
                 if self._complete and not self._others_at_work():
                     self._tidy()
 
+    def take_from(self, other: ImageSet) -> None:
+        """Saves the rows that another set has for this run's photos, if its settings are equal."""
+        elsewhere = other.folder.resolve() != self._folder.resolve()
+        if not (elsewhere and _comparable(other.manifest.settings) == _comparable(self._settings)):
+            return
+        missing = {key for key in self._keys if not self.has(key)}
+        for row in other if missing else ():
+            if (key := photo_key(row, decode_png(row.original))) in missing:
+                self.add(key, row)
+
     def has(self, key: str) -> bool:
         return self._path(key).is_file()
 

@@ -1,6 +1,6 @@
 """`apt-bench generate`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,8 +41,10 @@ def make_set(
     params: Mapping[str, object] | None = None,
     photos: PhotoOptions = ALL_PHOTOS,
     seed: int = 0,
+    photo_seed: int | None = None,
     out: str | Path | None = None,
     workspace: Workspace | str | Path | None = None,
+    reuse: Iterable[ImageSet] = (),
     overwrite: bool = False,
     allow_low_accuracy: bool = False,
     batch_size: int | None = None,
@@ -51,7 +53,8 @@ def make_set(
     """Edits `images` (default: the bundled photos) until `model` fails, and stores the set.
 
     The same call resumes an interrupted run, and joins one that is under way.
-    `seed` also draws `photos.per_class`.
+    `seed` also draws `photos.per_class`, unless `photo_seed` is given. A photo that a set in `reuse` has
+    under equal settings is taken from there.
     """
     chosen, label = load_recipe(recipe, params), recipe_name(recipe)
     workspace = Workspace.at(workspace)
@@ -60,7 +63,7 @@ def make_set(
         raise InputError(
             f"{classifier.name} has no gradients, so it can only be scored. Generate with its PyTorch form."
         )
-    photos = replace(photos, seed=seed)
+    photos = replace(photos, seed=seed if photo_seed is None else photo_seed)
     if chosen.method == "song" and images is None:
         source = blank_photos(classifier.classes, photos)
     else:
@@ -93,6 +96,8 @@ def make_set(
         if finished:
             note(f"{folder} is already finished, with {len(finished)} photos.")
             return finished
+        for other in reuse:
+            journal.take_from(other)
         keep_freed_memory()
         if not allow_low_accuracy:
             preflight.check_accuracy(classifier, found.sample, source.label_advice)
