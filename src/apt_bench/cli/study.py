@@ -20,7 +20,7 @@ def export(
     sets: Annotated[
         list[str], typer.Argument(metavar="SET...", help="Names, folders or Hub repositories of sets.")
     ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets the pages and their key.")] = Path("study"),
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets the pages and their key.")],
     photos: Annotated[int, typer.Option(metavar="N", help="Drawn from those that every set edited.")] = 40,
     choices: Annotated[
         int, typer.Option(metavar="N", help="Labels on offer for an image. 1000 offers all of ImageNet's.")

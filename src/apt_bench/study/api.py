@@ -18,7 +18,7 @@ from apt_bench.study.photos import FEWEST_PHOTOS, draw_photos, open_sources
 from apt_bench.study.report import StudyReport
 
 MOST_IMAGES = 1000
-"""Photos times conditions. A page holds about half of them, at about 0.12 MB each."""
+"""Photos times conditions. A page holds about half of them, at about 0.13 MB each."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Drawing the photos that every set holds an edit of."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -110,10 +109,8 @@ def draw_photos(sources: Sequence[Source], count: int, seed: int, unlicensed: bo
 def _source(image_set: ImageSet, name: str) -> Source:
     rows = list(column_values(image_set, "id", "label", "status", "license"))
     settings = image_set.manifest.settings
-    # Ids alone would not do: a user's real photos may be called sample-1.jpg.
-    sampled = all(row["id"].startswith(SAMPLE_PREFIX) for row in rows) and bool(
-        re.search(r"\bsong\b", f"{settings.recipe_name} {settings.recipe}")
-    )
+    # Not by the ids, since real photos may be called sample-1.jpg, nor by the name, which a copy changes.
+    sampled = settings.recipe.get("method") == "song"
     record = StudiedSet(
         name=name,
         digest=image_set.manifest.digest,

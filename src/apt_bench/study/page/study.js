@@ -28,6 +28,7 @@ const ASKED = PARTS.filter((part) => part.items.length);
 
 const STUDY_PREFIX = `image-study/${content.study}/`;
 const STORAGE_KEY = STUDY_PREFIX + content.page;
+const PREVIOUS_KEY = `previous/${STORAGE_KEY}`;
 
 function withStorage(action) {
   try {
@@ -38,8 +39,8 @@ function withStorage(action) {
   }
 }
 
-const restored = () => withStorage((storage) => JSON.parse(storage.getItem(STORAGE_KEY)));
-let state = restored();
+const restored = (key) => withStorage((storage) => JSON.parse(storage.getItem(key)));
+let state = restored(STORAGE_KEY);
 
 function commit() {
   withStorage((storage) =>
@@ -76,6 +77,7 @@ function show() {
   $("header").hidden = $("#pause").hidden = !part;
   $("footer").hidden = !state;
   $("#saved").textContent = "";
+  $("#recover").hidden = !restored(PREVIOUS_KEY);
   $("#repeat").hidden = !withStorage((storage) => Object.keys(storage).some((key) => key.startsWith(STUDY_PREFIX)));
   if (part) {
     const count = `${answered(part) + 1} of ${part.items.length}`;
@@ -128,10 +130,10 @@ function option(value, text, key) {
   return label;
 }
 
-function save() {
+function save({ participant, answers }) {
   const { format_version, study, page } = content;
-  const file = { format_version, study, page, participant: state.participant, answers: state.answers };
-  const name = `answers-${state.participant}.json`;
+  const file = { format_version, study, page, participant, answers };
+  const name = `answers-${participant}.json`;
   const blob = new Blob([JSON.stringify(file, null, 1)], { type: "application/json" });
   element("a", { href: URL.createObjectURL(blob), download: name }).click();
   $("#saved").textContent = `Look for ${name} in your downloads.`;
@@ -144,11 +146,14 @@ function proceed() {
 }
 
 for (const button of all(".proceed")) button.addEventListener("click", proceed);
-for (const button of all(".save")) button.addEventListener("click", save);
+for (const button of all(".save")) button.addEventListener("click", () => save(state));
+$("#recover").addEventListener("click", () => save(restored(PREVIOUS_KEY)));
 
 $("#restart").addEventListener("click", () => {
   if (!confirm("This saves the present answers to a file and starts again, for someone else. Go on?")) return;
-  save();
+  save(state);
+  // A page cannot tell whether its download was blocked or cancelled.
+  withStorage((storage) => storage.setItem(PREVIOUS_KEY, JSON.stringify(state)));
   state = null;
   commit();
 });
@@ -193,7 +198,7 @@ addEventListener("keydown", (event) => {
 // A second tab follows the first, so that one person never answers a question twice.
 addEventListener("storage", (event) => {
   if (event.key !== STORAGE_KEY) return;
-  state = restored();
+  state = restored(STORAGE_KEY);
   show();
 });
 

@@ -1,0 +1,165 @@
+import base64
+import io
+import random
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from study.panels import content_of, copy_of, save, sheet
+
+from apt_bench import InputError, Study
+from apt_bench.benchmark.pixels import decode_png, encode_png
+from apt_bench.study.key import REAL
+from apt_bench.study.labels import label_lists
+
+
+def pixels(address):
+    return np.array(Image.open(io.BytesIO(base64.b64decode(address.partition(",")[2]))))
+
+
+def test_nobody_meets_a_photo_twice_before_its_class_is_told(study):
+    key = study.key
+    for page in key.pages:
+        alone = [version.photo for version in page.singles]
+        paired = {photo for pair in page.pairs for photo in (pair.reference, pair.shown.photo)}
+        assert sorted([*alone, *paired]) == list(range(8))
+        assert {version.condition for version in page.singles} == {REAL, "first_set", "second_set"}
+        (control,) = [pair for pair in page.pairs if pair.shown.condition == REAL]
+        assert key.photos[control.reference].label != key.photos[control.shown.photo].label
+    singles = Counter(version for page in key.pages for version in page.singles)
+    edits = Counter(pair.shown for page in key.pages for pair in page.pairs if pair.shown.condition != REAL)
+    assert (list(singles.values()), list(edits.values())) == ([1] * 24, [3] * 16)
+
+
+def test_the_pages_show_the_very_pixels_that_the_key_names(study, sets):
+    rows = {(each.name, row.id): row for each in sets for row in each}
+
+    def stored(photo, condition):
+        name = study.key.photos[photo].id
+        return decode_png(
+            rows["first_set", name].original if condition == REAL else rows[condition, name].image
+        )
+
+    for path, page in zip(study.pages, study.key.pages, strict=True):
+        content = content_of(path)
+        images = [pixels(address) for address in content["images"]]
+        for item, version in zip(content["singles"], page.singles, strict=True):
+            assert np.array_equal(images[item["image"]], stored(*version))
+            label = sets[0].classes[rows["first_set", study.key.photos[version.photo].id].label]
+            assert label in content["lists"][item["list"]]
+        for item, pair in zip(content["pairs"], page.pairs, strict=True):
+            assert np.array_equal(images[item["reference"]], stored(pair.reference, REAL))
+            assert np.array_equal(images[item["image"]], stored(*pair.shown))
+
+
+def test_the_source_names_no_set_recipe_status_or_photo(study, sets):
+    secrets = ["first_set", "second_set", "blend", "fooled", "resisted", "tiny-0", "photo-", REAL]
+    for path in study.pages:
+        text, content = path.read_text("utf-8"), content_of(path)
+        for address in content["images"]:
+            text = text.replace(address, "")
+        assert [word for word in (*secrets, sets[0].manifest.digest[:8]) if word in text] == []
+        assert {tuple(sorted(item)) for item in content["singles"]} == {("image", "list")}
+
+
+@given(st.integers(2, 40), st.integers(1, 40), st.integers(2, 50))
+def test_labels_share_their_list_with_their_rivals(classes, used, size):
+    texts = [f"class {index:02}" for index in range(classes)]
+    lists = label_lists(texts, texts[:used], size, random.Random(0))
+    assert sorted(lists) == texts[:used]
+    for text, offered in lists.items():
+        assert text in offered
+        assert list(offered) == sorted(set(offered))
+        assert len(offered) == min(size, classes)
+    assert len(set(lists.values())) == -(-len(lists) // size)
+
+
+def test_only_distinct_edited_and_licensed_photos_are_drawn(sets, tmp_path, cli):
+    first = next(iter(sets[0]))
+    changes = {1: {"image": encode_png(tiny.photo(1))}, 2: {"license": None}, 4: {"original": first.original}}
+    edits = copy_of(sets[0], tmp_path / "edits", lambda index, row: changes.get(index, {}))
+    run = cli("study", "export", edits.folder, "--out", tmp_path / "study")
+    ids = {photo.id for photo in Study.open(tmp_path / "study").key.photos}
+    assert ids - {"photo-0", "photo-4"} == {"photo-5", "photo-6", "photo-8", "photo-9"}
+    assert len(ids) == 5
+    assert "2 skipped" in run.err and "--unlicensed-photos" in run.err and "5, not 40" in run.err
+    assert len(Study.export(edits, tmp_path / "all", unlicensed_photos=True).key.photos) == 6
+
+
+def test_an_unattacked_sample_is_never_a_real_photo(sets, tmp_path):
+    def sampled(index, row):
+        return {"id": f"sample-{row.id}", "original": encode_png(tiny.photo(index + 50)), "license": None}
+
+    song = copy_of(sets[1], tmp_path / "samples", sampled, recipe={"method": "song"})
+    both = Study.export([song, sets[0]], tmp_path / "both", photos=4)
+    assert both.key.conditions == [REAL, "samples", "first_set"]
+    assert {pair.shown.condition for page in both.key.pages for pair in page.pairs} == {REAL, "first_set"}
+    shown = {pixels(address).tobytes() for page in both.pages for address in content_of(page)["images"]}
+    assert not shown & {decode_png(row.original).tobytes() for row in song}
+    save(both.answers_folder, [sheet(both, 0)])
+    assert "samples is not in Q2" in str(both.report())
+
+    alone = Study.export(song, tmp_path / "alone", photos=4)
+    assert [(len(page.singles), page.pairs) for page in alone.key.pages] == [(4, ())]
+    save(alone.answers_folder, [sheet(alone, person) for person in range(3)])
+    assert REAL not in str(alone.report()) and "Q2" not in str(alone.report())
+
+
+def test_real_photos_may_be_called_sample_and_sets_may_share_a_name(sets, tmp_path):
+    twins = [
+        copy_of(each, tmp_path / each.name / "edits", lambda _, row: {"id": f"sample-{row.id}"})
+        for each in sets
+    ]
+    conditions = Study.export(twins, tmp_path / "study", photos=4).key.conditions
+    assert conditions == [REAL, *(f"edits@{each.manifest.digest[:8]}" for each in twins)]
+
+
+@pytest.mark.parametrize(
+    ("change", "settings", "message"),
+    [
+        (lambda index, row: {"id": f"other-{index}"}, {}, "share 0 photos"),
+        (lambda index, row: {"original": row.image}, {}, "different photos"),
+        (lambda index, row: {"label": (row.label + 1) % 5}, {}, "different labels"),
+        (lambda index, row: {}, {"classes": tiny.CLASSES}, "different classes"),
+    ],
+)
+def test_sets_of_other_photos_are_refused(sets, tmp_path, change, settings, message):
+    other = copy_of(sets[1], tmp_path / "other", change, **settings)
+    with pytest.raises(InputError, match=message):
+        Study.export([sets[0], other], tmp_path / "study")
+    assert not (tmp_path / "study").exists()
+
+
+def test_exporting_again_restores_the_pages_and_never_replaces_the_key(sets, tmp_path, cli):
+    command = ("study", "export", sets[0].folder, "--photos", 4, "--out", tmp_path / "study")
+    assert len(cli(*command).out.splitlines()) == 4
+    before = {path: path.read_bytes() for path in (tmp_path / "study").rglob("*.*")}
+    for flags, message in {
+        ("--seed", 1): "another study",
+        ("--photos", 3): "at least 4",
+        ("--photos", 10**6): "too large",
+        ("--out", tmp_path / "study.html"): "a folder",
+    }.items():
+        run = cli(*command, *flags)
+        assert run.status == 2 and message in run.err
+    (tmp_path / "study/pages/page-1.html").unlink()
+    assert cli(*command).status == 0
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_neither_command_imports_torch(tmp_path):
+    code = (
+        "import json, sys; from apt_bench import Study, cli; "
+        "s = Study.export('sample', sys.argv[1], photos=4); "
+        "a = dict(study=s.key.study, page=1, participant='0' * 16, answers={'realism': {0: 3}}); "
+        "(s.answers_folder / 'a.json').write_text(json.dumps(a)); "
+        "print('Blank' in str(s.report()), 'torch' in sys.modules)"
+    )
+    run = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True, check=True)
+    assert run.stdout.split() == ["True", "False"]
