@@ -101,7 +101,7 @@ def _two_by_two(figures: Figures, table: Majorities) -> Table:
         kept = estimate_cell(table.preserved)
         notes = [
             f"For {table.condition} the majority sees the same class in {kept.text}% ({kept.detail}) of the "
-            f"photos. Tied votes count as a different class, and {table.ties} of the photos had one."
+            f"photos. Ties, which count as a different class: {table.ties}."
         ]
         if short := figures.photos - table.photos:
             notes.append(
