@@ -1,0 +1,89 @@
+"""From results and sets to the cells of a table."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from apt_bench.benchmark.classifier import Classifier
+from apt_bench.benchmark.clip import Clip, load_clip
+from apt_bench.benchmark.errors import EnvironmentFailure, InputError
+from apt_bench.benchmark.imageset import ImageSet
+from apt_bench.benchmark.result import Result
+from apt_bench.benchmark.scores import Scores, is_right
+from apt_bench.evaluate.backoff import pausing_after_slow_failure
+from apt_bench.evaluate.edit_figures import NO_EDITS
+from apt_bench.evaluate.pipeline import paired_features
+from apt_bench.leaderboard.selection import column_values
+from apt_bench.paper.report import Value
+from apt_bench.paper.runner import Edits, Runner, holds_samples
+
+
+class Measures:
+    """Scores each model on all the sets at once, so that it sees each original once."""
+
+    def __init__(self, runner: Runner, edits: Sequence[Edits]) -> None:
+        self._runner, self._edits = runner, edits
+        self._results: dict[Classifier, Mapping[str, Result]] = {}
+
+    @property
+    def of_photos(self) -> Edits:
+        """Edits to read the clean figures from: made, and of the photos themselves, if there are such."""
+        return min(self._edits, key=lambda one: 2 if one.image_set is None else holds_samples(one.image_set))
+
+    def result(self, model: Classifier, image_set: ImageSet) -> Result:
+        if model not in self._results:
+            self._results[model] = self._runner.score(model, (edits.image_set for edits in self._edits))
+        return self._results[model][image_set.manifest.digest]
+
+    def value(self, metric: str, edits: Edits, model: Classifier | None = None) -> Value:
+        """`model` is the one that answers: by default, the source."""
+        image_set = edits.image_set
+        if image_set is None:
+            return Value(metric, blank=edits.variant.blank)
+        if metric == "distance":
+            rows = column_values(image_set, "status", "distance")
+            value = Value.mean(metric, [r["distance"] for r in rows if r["status"] != "skipped"], NO_EDITS)
+        elif metric == "clip_similarity":
+            value = self._clip_similarity(image_set)
+        else:
+            result = self.result(model or edits.source, image_set)
+            aimed = result.white_box and edits.variant.resolved().method != "reconstruct"
+            value = replace(score_value(metric, result), white_box=aimed and model is not None)
+        return replace(value, set=str(image_set.folder))
+
+    def _clip_similarity(self, image_set: ImageSet) -> Value:
+        clip = self._clip
+        if isinstance(clip, str):
+            return Value("clip_similarity", blank=clip)
+        batches = paired_features(
+            image_set, lambda images: clip.embed_images(images.numpy()), clip.preprocessing.size, "CLIP"
+        )
+        cosines = [
+            cosine
+            for rows, clean, edited in batches
+            for row, cosine in zip(rows, (clean * edited).sum(1).tolist(), strict=True)
+            if row.status != "skipped"
+        ]
+        return Value.mean("clip_similarity", cosines, NO_EDITS)
+
+    @cached_property
+    def _clip(self) -> Clip | str:
+        """Or the reason why it cannot be had."""
+        try:
+            with pausing_after_slow_failure(self._runner.home.cache / "unreachable" / "clip"):
+                return load_clip()
+        except (InputError, EnvironmentFailure) as error:
+            return str(error)
+
+
+def score_value(metric: str, result: Result) -> Value:
+    if metric in ("confidence", "clean_confidence"):
+        answers = result.edited if metric == "confidence" else result.clean
+        return Value.mean(metric, answers.confidences, "")
+    estimate = getattr(Scores.of(result), metric)
+    if estimate is None:
+        return Value(metric, blank=f"{result.model.name} is right on none of the originals.")
+    n = int(np.sum(is_right(result, result.clean))) if metric == "success_rate" else result.set.n
+    return Value(metric, n, estimate.value, estimate.low, estimate.high)

@@ -1,0 +1,116 @@
+"""An experiment's figures, and their forms as text."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal, Self, get_args
+
+import numpy as np
+import pandas as pd
+
+from apt_bench.benchmark.errors import InputError
+from apt_bench.benchmark.scores import Estimate, mean_difference
+from apt_bench.leaderboard.cells import BLANK, Cell, Column, Table, estimate_cell
+from apt_bench.leaderboard.documents import render_latex, render_markdown
+from apt_bench.leaderboard.frames import render_csv
+from apt_bench.leaderboard.terminal import render_terminal
+
+Format = Literal["table", "md", "csv", "latex", "json"]
+PERCENTAGES = ("clean_accuracy", "accuracy", "clean_confidence", "confidence", "success_rate")
+DECIMALS = {"fid": 2, "kid": 4}
+
+
+@dataclass(frozen=True)
+class Value:
+    """One cell. Shares are fractions of 1, and `low` to `high` is the 95% interval."""
+
+    metric: str
+    n: int = 0
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    sd: float | None = None
+    blank: str | None = None
+    """Why there is no value."""
+    white_box: bool = False
+    set: str | None = None
+    """The folder of the set that was measured."""
+
+    @classmethod
+    def mean(cls, metric: str, values: Sequence[float], otherwise: str) -> Self:
+        """With Student's interval and the standard deviation, of values that cannot be negative."""
+        if len(values) < 2:
+            return cls(metric, 1, values[0]) if values else cls(metric, blank=otherwise)
+        array = np.asarray(values, dtype=np.float64)
+        scale = max(1.0, float(array.max()))
+        mean, low, high = (scale * bound for bound in vars(mean_difference(array / scale)).values())
+        return cls(metric, len(array), mean, max(low, 0.0), high, float(array.std(ddof=1)))
+
+    def cell(self, photos: int) -> Cell:
+        if self.value is None:
+            return Cell(BLANK)
+        if self.metric in PERCENTAGES:
+            bounds = (0.0, 1.0) if self.low is None or self.high is None else (self.low, self.high)
+            shown = estimate_cell(Estimate(self.value, *bounds))
+            text, details = shown.text, [shown.detail]
+        else:
+            form = f"z.{DECIMALS.get(self.metric, 3)}f"
+            text = f"{self.value:{form}}"
+            details = [] if self.low is None else [f"{self.low:{form}}–{self.high:{form}}"]
+            details += [] if self.sd is None else [f"SD {self.sd:{form}}"]
+        details += [] if self.n == photos else [f"n={self.n}"]
+        return Cell(text + "*" * self.white_box, ", ".join(details), self.value)
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    caption: str
+    row_heading: str
+    rows: dict[str, dict[str, Value]]
+    """By row, then by column, as the table names them."""
+    notes: list[str] = field(default_factory=list)
+    pictures: list[Path] = field(default_factory=list)
+
+    def records(self) -> list[dict[str, object]]:
+        """One for each cell, unrounded."""
+        return [
+            {"row": row, "column": column, **asdict(value)}
+            for row, values in self.rows.items()
+            for column, value in values.items()
+        ]
+
+    def table(self) -> Table:
+        headings = list(dict.fromkeys(column for values in self.rows.values() for column in values))
+        lines, blanks = [], dict[str, dict[str, None]]()
+        for row, values in self.rows.items():
+            photos = max(value.n for value in values.values())
+            cells = [values[column].cell(photos) if column in values else Cell("") for column in headings]
+            lines.append([Cell(row), Cell(f"{photos:,}" if photos else BLANK), *cells])
+            for reason in filter(None, (value.blank for value in values.values())):
+                blanks.setdefault(reason, {})[row] = None
+        notes = [f"{BLANK} {', '.join(rows)}: {' '.join(reason.split())}" for reason, rows in blanks.items()]
+        if any(value.white_box for values in self.rows.values() for value in values.values()):
+            notes.append("* The edits were made for this model (white-box).")
+        columns = [Column(self.row_heading, numeric=False), Column("n"), *map(Column, headings)]
+        return Table(self.title, self.caption, columns, lines, [*notes, *self.notes])
+
+    def render(self, format: Format = "table", width: int = 120) -> str:
+        match format:
+            case "table":
+                return render_terminal([self.table()], width)
+            case "md":
+                return render_markdown([self.table()], "apt-bench paper")
+            case "latex":
+                return render_latex([self.table()])
+            case "csv":
+                return render_csv(pd.DataFrame(self.records()))
+            case "json":
+                about = {"title": self.title, "caption": self.caption, "notes": self.notes}
+                pictures = [str(path) for path in self.pictures]
+                return json.dumps({**about, "pictures": pictures, "values": self.records()}, indent=1) + "\n"
+        raise InputError(f"There is no format called {format!r}. Choose from {', '.join(get_args(Format))}.")
+
+    def __str__(self) -> str:
+        return self.render()

@@ -1,0 +1,202 @@
+import csv
+import io
+import itertools
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+from PIL import Image
+
+from apt_bench import ImageSet, InputError, ModelOptions, PhotoOptions, load_classifier, make_set
+from apt_bench.benchmark.pixels import decode_png
+from apt_bench.generate.judge import to_tensor
+
+PGD = {"recipes": ["pgd"], "params": {"steps": 2, "radius": "24/255", "precision": "fp32"}}
+TWO = PhotoOptions(limit=2)
+
+
+def measured(value):
+    return list(ImageSet.open(Path(value.set)))
+
+
+def mislabel_one(photos):
+    """Returns the id of a photo that the source model then gets wrong."""
+    (photos / "eel").mkdir(exist_ok=True)
+    seed = next(seed for seed in range(10, 99) if tiny.classifier().predict([tiny.photo(seed)]) != [4])
+    Image.fromarray(tiny.photo(seed)).save(photos / "eel" / "wrong.png")
+    return "eel/wrong"
+
+
+def test_table3_agrees_with_the_models_own_answers_on_the_stored_pixels(run, photos, workspace):
+    wrong, victim = mislabel_one(photos), replace(tiny.classifier(0), identity=tiny.classifier(1).identity)
+    victim.network[0].weight[:2] = 0  # near enough to the source to be right on some photos
+    row = run("table3", victims=[victim], **PGD).rows["pgd"]
+    rows = measured(row["Distance"])
+    for model in (tiny.classifier(), victim):
+        right = [r for r in rows if model.predict([decode_png(r.original)]) == [r.label]]
+        fooled = [model.predict([decode_png(r.image)]) != [r.label] for r in right]
+        value = row[f"Success on {model.name}"]
+        assert (value.value, value.n, value.white_box) == (np.mean(fooled), len(right), model is not victim)
+    distances = [r.distance for r in rows if r.id != wrong]
+    assert (row["Distance"].value, row["Distance"].sd) == pytest.approx(
+        (np.mean(distances), np.std(distances, ddof=1))
+    )
+    assert (workspace.sets(), workspace.store.results()) == ([], [])
+
+
+def test_limits_and_experiments_share_edits_and_count_only_the_requested_photos(
+    run, photos, edited, monkeypatch
+):
+    small = run("table1", photos=TWO, **PGD).rows["pgd"]["Accuracy"]
+    whole = run("table3", **PGD).rows["pgd"]["Distance"]
+    monkeypatch.chdir(photos.parent)
+    again = run("table1", images=photos.name, photos=TWO, **PGD).rows["pgd"]["Accuracy"]
+    assert (small.n, whole.n, again) == (2, 4, small)
+    assert measured(small) == measured(whole)[:2]
+    assert len(edited) == len(set(edited)) == 4
+
+
+def test_a_set_from_elsewhere_is_reused_only_under_equal_settings(run, photos, tmp_path, edited):
+    made = make_set(
+        tiny.classifier(),
+        shutil.copytree(photos, tmp_path / "copy"),
+        recipe="pgd",
+        params=PGD["params"],
+        photos=PhotoOptions(limit=3),
+        out=tmp_path / "elsewhere",
+        distance=tiny.distance(),
+    )
+    edited.clear()
+    assert measured(run("table1", reuse=[made.folder], **PGD).rows["pgd"]["Clean"])[:3] == list(made)
+    assert len(edited) == 1
+    run("table1", reuse=[made.folder], seed=1, **PGD)
+    assert len(edited) == 5
+
+
+def test_table2_has_the_control_beside_apt_for_each_model(run, apt_params):
+    report = run("table2", victims=[tiny.classifier(1)], photos=TWO, params=apt_params)
+    row = report.rows["tiny-1"]
+    for attack in ("apt", "reconstruct"):
+        rows, victim = measured(row[f"Conf. under {attack}"]), tiny.classifier(1)
+        shares = [
+            victim.score(victim.prepare(decode_png(r.image))[None]).softmax(1)[0, r.label] for r in rows
+        ]
+        assert row[f"Conf. under {attack}"].value == pytest.approx(np.mean(shares), abs=1e-5)
+    assert [c for c, v in report.rows["tiny-0"].items() if v.white_box and "apt" not in c] == []
+
+
+def test_figure1_leaves_rows_without_networks_blank_and_draws_the_rest(run, apt_params):
+    params = apt_params | {"pgd.steps": 1, "lin-latent.steps": 1}
+    report = run("figure1", photos=PhotoOptions(limit=1), params=params)
+    distances = {name: row["Distance"] for name, row in report.rows.items()}
+    assert [name for name, value in distances.items() if value.value is None] == ["diffusion", "song"]
+    assert "diffusion: Could not download it." in str(report)
+    sheet = np.array(Image.open(report.pictures[0])).tobytes()
+    for name in ("apt", "lin-pixel", "lin-latent"):
+        assert decode_png(measured(distances[name])[0].image)[100].tobytes() in sheet
+
+
+def test_figure4_without_fooling_leaves_the_photo_alone(run, apt_params):
+    rows = run("figure4", photos=PhotoOptions(limit=1), params=apt_params).rows
+    assert rows["no-fooling"]["Distance"].value == 0 < rows["full"]["Distance"].value
+    assert rows["no-fooling"]["CLIP similarity"].value == pytest.approx(1)
+    assert "no discriminator" in rows["no-discriminator"]["Distance"].blank
+
+
+def test_figure6_draws_a_picture_and_a_plot(run, apt_params, tmp_path):
+    params = {key: value for key, value in apt_params.items() if not key.endswith("distance")}
+    files = {"out": tmp_path / "sheet.png", "plot": tmp_path / "plot.png"}
+    report = run(
+        "figure6",
+        photos=PhotoOptions(limit=1),
+        params=params | {"local_wall": 0},
+        distances=[9, 1e-9],
+        **files,
+    )
+    tight, loose = (row["Distance"].value for row in report.rows.values())
+    assert tight <= 1e-9 < loose
+    assert report.pictures == list(files.values())
+    assert all(len(Image.open(path).getcolors(2**24)) > 2 for path in report.pictures)
+
+
+def test_diversity_compares_seeds_on_the_same_photos_and_leaves_out_skipped_ones(run, photos, workspace):
+    shutil.rmtree(photos)
+    tiny.photo_folder(photos, 12)
+    shutil.rmtree(photos / "eel", ignore_errors=True)
+    mislabel_one(photos)
+    value = run("diversity", photos=PhotoOptions(per_class=1), seeds=3, **PGD).rows["pgd"]["Pairwise LPIPS"]
+    sets = [list(ImageSet.open(folder)) for folder in workspace.root.glob("paper/sets/*")]
+    assert len(sets) == 3 and len({tuple(row.id for row in rows) for rows in sets}) == 1
+    distance = tiny.distance()
+    gaps = [
+        distance(first, distance.describe(second)).lpips.item()
+        for rows in zip(*sets, strict=True)
+        if rows[0].status != "skipped"
+        for first, second in itertools.combinations(
+            [to_tensor([decode_png(r.image)], "cpu") for r in rows], 2
+        )
+    ]
+    assert (value.n, value.value) == (len(sets[0]) - 1, pytest.approx(np.mean(gaps), rel=1e-4))
+    assert value.value > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("table6", {}, "apt-bench study"),
+        ("table1", {"victims": ["resnet18"]}, "--victim would have no effect"),
+        ("figure5", {"out": "figure.pdf"}, "ends in one of"),
+        ("table3", {"victims": [tiny.classifier(1, classes=("x", "y"))]}, "classes"),
+        ("table1", {"recipes": ["pgd", "apt"], "params": {"apt.generator": Path(__file__).parent}}, "paper"),
+        ("table5", {"sets": ["sample"]}, "no effect on sets"),
+    ],
+)
+def test_mistakes_are_refused_before_any_edit(run, edited, name, options, message):
+    with pytest.raises(InputError, match=message):
+        run(name, **options)
+    assert not edited
+
+
+def test_table4_attacks_each_fine_tuned_model_afresh_on_held_out_photos(run, photos, tmp_path, edited):
+    def dim(classifier, images, labels, seeds):
+        return images / 2
+
+    train = tiny.photo_folder(tmp_path / "train", 7)
+    model = load_classifier(tiny.network(), ModelOptions(classes=tiny.CLASSES, preprocess=tiny.PREPROCESSING))
+    options = PGD | {"recipes": ["pgd", dim], "models": [model], "photos": TWO, "train_images": train}
+    with pytest.raises(InputError, match="has 2 of the held-out photos"):
+        run("table4", **options)
+    assert not edited
+    for path in train.glob("*/[0-3].png"):
+        path.unlink()
+    rows = run("table4", training={"epochs": 1, "rate": 1e-3}, **options).rows
+    assert list(rows) == ["nothing", "pgd", "python:dim", "all (pgd, python:dim)"]
+    values = [row["Accuracy under pgd"] for row in rows.values()]
+    sets = [ImageSet.open(Path(value.set)) for value in values]
+    assert len({one.manifest.settings.source_model.weights for one in sets}) == 4
+    assert len({tuple(row.id for row in one) for one in sets}) == 1
+    assert [value.value for value in values] == [one.manifest.counts["resisted"] / 2 for one in sets]
+
+
+def test_the_command_prints_each_format_and_takes_a_users_attack(cli, photos, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import tiny\n"
+        "def build():\n"
+        "    model = tiny.network(0)\n"
+        "    model.classes, model.preprocess = tiny.CLASSES, tiny.PREPROCESSING\n"
+        "    return model\n"
+        "def dim(classifier, images, labels, seeds, share=1.0):\n"
+        "    return images * share\n"
+    )
+    command = ["paper", "table1", "--model", tmp_path / "mine.py:build", "--images", photos, "--limit", 3]
+    command += ["--recipe", tmp_path / "mine.py:dim", "--param", "share=0.01"]
+    clean, accuracy = json.loads(cli(*command, "--json").out)["values"]
+    assert (clean["row"], clean["value"], accuracy["n"]) == ("mine.py:dim", 1, 3)
+    records = list(csv.DictReader(io.StringIO(cli(*command, "--format", "csv").out)))
+    assert float(records[1]["high"]) == accuracy["high"]
+    for format in ("table", "md", "latex"):
+        assert "100.0 (43.9" in cli(*command, "--format", format).out

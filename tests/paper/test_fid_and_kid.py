@@ -1,0 +1,111 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torch_fidelity.metric_fid import fid_features_to_statistics, fid_statistics_to_metric
+from torch_fidelity.metric_kid import kid_features_to_metric
+
+from apt_bench import ExperimentOptions, InputError, run_experiment
+from apt_bench.benchmark.photos import open_photos
+from apt_bench.benchmark.pixels import decode_png
+from apt_bench.evaluate.distributions import kernel_distance
+from apt_bench.evaluate.fid import Inception
+from apt_bench.evaluate.reference import Reference
+
+
+class Colours(torch.nn.Module):
+    """Stands in for Inception, and counts the images that it sees."""
+
+    seen = 0
+
+    def forward(self, images):
+        self.seen += len(images)
+        return (images[:, :, 64::128, 64::128].flatten(1) / 255,)
+
+
+@pytest.fixture
+def extractor(monkeypatch):
+    inception = Inception(Colours(), "coarse colours")
+    monkeypatch.setattr(Inception, "published", lambda marker: inception)
+    monkeypatch.setattr("apt_bench.paper.fidelity.MIN_FID_PAIRS", 8)
+    return inception.network
+
+
+def folder_of(path, seeds, labels=(0,)):
+    for index, seed in enumerate(seeds):
+        folder = path / tiny.CLASSES[labels[index % len(labels)]]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(tiny.photo(seed)).save(folder / f"other-{index}.png", compress_level=1)
+    return path
+
+
+def features(images):
+    return Colours()(torch.from_numpy(np.stack(list(images))).permute(0, 3, 1, 2))[0].double()
+
+
+def test_table5_matches_torch_fidelity_and_embeds_each_image_once(tmp_path, extractor):
+    sets = [tiny.image_set(tmp_path / name, 8, seed=seed) for seed, name in enumerate("ab")]
+    reference = folder_of(tmp_path / "reference", range(100, 108))
+    row = run_experiment("table5", ExperimentOptions(sets=sets, reference=reference)).rows["b"]
+    assert extractor.seen == 8 + 6 + 6 + 8
+    groups = {
+        "edits": features(decode_png(r.image) for r in sets[1]),
+        "originals": features(decode_png(r.original) for r in sets[1]),
+        "reference": features(map(tiny.photo, range(100, 108))),
+    }
+    for first, second in (("edits", "originals"), ("edits", "reference"), ("originals", "reference")):
+        (fid,) = fid_statistics_to_metric(
+            *(fid_features_to_statistics(groups[g]) for g in (first, second)), False
+        ).values()
+        assert row[f"FID, {first} to {second}"].value == pytest.approx(fid, abs=1e-5)
+    kid = kid_features_to_metric(groups["edits"], groups["reference"], kid_subset_size=4, verbose=False)
+    ours = row["KID, edits to reference"]
+    assert (ours.value, ours.sd) == pytest.approx(tuple(kid.values()))
+
+
+def test_a_small_set_has_kid_but_no_fid(run, extractor):
+    row = run("table5", recipes=["pgd"], params={"steps": 1}).rows["pgd"]
+    assert [column for column, value in row.items() if value.value is not None] == ["KID, edits to originals"]
+    assert "at least 8" in row["FID, edits to originals"].blank
+
+
+def test_without_inception_every_figure_is_blank_and_no_set_is_made(run, edited):
+    report = run("table5")
+    assert {(v.value, v.blank) for row in report.rows.values() for v in row.values()} == {
+        (None, "Could not download it.")
+    }
+    assert len(report.rows) == 3 and not edited
+
+
+@given(st.integers(0, 99), st.integers(4, 12))
+def test_paired_kid_is_zero_for_unchanged_images_and_grows_with_a_shift(seed, n):
+    x = torch.rand(n, 16, generator=torch.Generator().manual_seed(seed))
+    same, near, far = (kernel_distance(x, x + shift, paired=True).mean for shift in (0, 0.1, 0.5))
+    assert same == pytest.approx(0, abs=1e-9)
+    assert 1e-6 < near < far
+
+
+@pytest.mark.parametrize(
+    ("seeds", "message"), [([100, 101, 102, 2], "is one of the set's"), ([100, 101], "as large")]
+)
+def test_a_shared_or_small_reference_is_refused_before_any_edit(
+    run, tmp_path, extractor, edited, seeds, message
+):
+    with pytest.raises(InputError, match=message):
+        run("table5", recipes=["pgd"], reference=folder_of(tmp_path / "reference", seeds))
+    assert not edited
+
+
+def test_the_reference_has_the_sets_classes_and_passes_over_broken_files(tmp_path):
+    folder = folder_of(tmp_path / "reference", range(100, 109), labels=(0, 1, 2))
+    for index in range(6):
+        (folder / "cat" / f"cut-{index}.png").write_bytes(b"\x89PNG")
+    originals = [(f"photo-{i}", label, tiny.photo(i)) for i, label in enumerate([1, 2, 2])]
+    reference = Reference.draw(open_photos(folder, tiny.CLASSES), originals, seed=0)
+    assert Counter(id_.split("/")[0] for id_ in reference.ids) == {"bee": 1, "cat": 2}
+    assert len(list(reference)) == 3
