@@ -13,6 +13,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def model_index(tmp_path_factory):
+    """Keeps the models that tests fine-tune out of the user's cache."""
+    os.environ["APT_BENCH_MODEL_INDEX"] = str(tmp_path_factory.mktemp("model-index"))
+
+
 @pytest.fixture(autouse=True)
 def workspace(tmp_path, monkeypatch):
     """The default workspace of every test."""

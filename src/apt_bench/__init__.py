@@ -20,13 +20,19 @@ if TYPE_CHECKING:
     from apt_bench.evaluate.gate import Gate as Gate
     from apt_bench.evaluate.report import measure_set as measure_set
     from apt_bench.evaluate.scoring import score as score
+    from apt_bench.finetune.options import FinetuneOptions as FinetuneOptions
+    from apt_bench.finetune.run import finetune_model as finetune_model
     from apt_bench.generate.run import make_set as make_set
     from apt_bench.leaderboard.api import Leaderboard as Leaderboard
     from apt_bench.leaderboard.show.view import SetView as SetView
+    from apt_bench.paper.experiments import run_experiment as run_experiment
+    from apt_bench.paper.options import ExperimentOptions as ExperimentOptions
     from apt_bench.study.api import Study as Study
 
 _HOMES = {
     "EnvironmentFailure": "benchmark.errors",
+    "ExperimentOptions": "paper.options",
+    "FinetuneOptions": "finetune.options",
     "Gate": "evaluate.gate",
     "ImageSet": "benchmark.imageset",
     "InputError": "benchmark.errors",
@@ -38,10 +44,12 @@ _HOMES = {
     "SetView": "leaderboard.show.view",
     "Study": "study.api",
     "download": "benchmark.sharing",
+    "finetune_model": "finetune.run",
     "load_classifier": "benchmark.models",
     "make_set": "generate.run",
     "measure_set": "evaluate.report",
     "publish": "benchmark.sharing",
+    "run_experiment": "paper.experiments",
     "score": "evaluate.scoring",
 }
 

@@ -18,7 +18,9 @@ from apt_bench.benchmark.files import text_digest
 from apt_bench.benchmark.hardware import computing_in, default_device
 from apt_bench.benchmark.identity import ModelIdentity, Precision
 from apt_bench.benchmark.inference import inference_copy
+from apt_bench.benchmark.origin import Origin
 from apt_bench.benchmark.pixels import Pixels
+from apt_bench.benchmark.seen import SeenPhotos
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -35,6 +37,9 @@ class Classifier:
     differentiable: bool = True
     precision: Precision = "fp32"
     device: torch.device = field(default_factory=default_device)
+    origin: Origin = field(default_factory=Origin)
+    trained_on: SeenPhotos = field(default_factory=SeenPhotos)
+    """Empty unless `finetune` made the weights."""
 
     def __post_init__(self) -> None:
         self.network.eval().requires_grad_(False).to(self.device)

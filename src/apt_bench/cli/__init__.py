@@ -8,7 +8,19 @@ import typer
 
 from apt_bench.benchmark.errors import EnvironmentFailure, InputError
 from apt_bench.benchmark.markup import terminal_text
-from apt_bench.cli import bench, download, evaluate, generate, leaderboard, publish, show, study, synth
+from apt_bench.cli import (
+    bench,
+    download,
+    evaluate,
+    finetune,
+    generate,
+    leaderboard,
+    paper,
+    publish,
+    show,
+    study,
+    synth,
+)
 
 app = typer.Typer(
     help="Measure how image classifiers hold up against edits that keep a photo's class.",
@@ -23,6 +35,8 @@ app.command("leaderboard")(leaderboard.command)
 app.command("show")(show.command)
 app.command("download")(download.command)
 app.command("publish")(publish.command)
+app.command("paper")(paper.command)
+app.command("finetune")(finetune.command)
 app.command("bench")(bench.command)
 app.add_typer(study.app, name="study")
 app.add_typer(synth.app, name="synth")

@@ -1,6 +1,8 @@
 """`apt-bench eval`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -99,9 +101,9 @@ def command(
     from apt_bench.evaluate.gate import Gate
 
     gate, home = Gate(min_accuracy, max_success_rate), Workspace.at(workspace)
-    fresh_sets = None
+    fresh_sets = attacked_photos = None
     if attack:
-        from apt_bench.benchmark.photos import PhotoOptions
+        from apt_bench.benchmark.photos import PhotoOptions, open_photos
         from apt_bench.cli.evaluate_attack import fresh_set_maker
 
         photos = PhotoOptions(
@@ -110,6 +112,7 @@ def command(
         fresh_sets = fresh_set_maker(
             home, images, photos, recipe, param or [], seed, overwrite, allow_low_accuracy
         )
+        attacked_photos = partial(open_photos, images, options=replace(photos, seed=seed))
     worker = worker_rank()
     stderr.quiet = worker > 0
     evaluation = run_evaluation(
@@ -126,6 +129,7 @@ def command(
             baseline_model=baseline_model,
             baseline_results=baseline_results,
             attack=fresh_sets,
+            attacked_photos=attacked_photos,
             worker=worker,
         )
     )

@@ -1,20 +1,23 @@
 """All that one `eval` does: check the request, make fresh sets, score, measure and gate."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
+from apt_bench.benchmark.classes import Classes
 from apt_bench.benchmark.classifier import Classifier
 from apt_bench.benchmark.errors import EnvironmentFailure, InputError
 from apt_bench.benchmark.identity import Precision
 from apt_bench.benchmark.imageset import ImageSet
 from apt_bench.benchmark.models import ModelOptions, load_classifier
 from apt_bench.benchmark.notes import note
+from apt_bench.benchmark.photos import Photo
 from apt_bench.benchmark.result import Result, SetReport
 from apt_bench.benchmark.workspace import ResultStore, Workspace
 from apt_bench.evaluate.gate import Check, Gate, baseline_for, compare, load_baseline
+from apt_bench.evaluate.held_out import refuse_seen_photos
 from apt_bench.evaluate.report import SetMeasurer
 from apt_bench.evaluate.roster import read_roster
 from apt_bench.evaluate.scoring import Scorer, open_store
@@ -38,6 +41,8 @@ class Request:
     baseline_results: Sequence[Path] = ()
     attack: Callable[[Classifier], ImageSet] | None = None
     """Makes a fresh set for a model."""
+    attacked_photos: Callable[[Classes], Iterable[Photo]] | None = None
+    """What `attack` will edit, so that a model's training photos are refused before the work."""
     worker: int = 0
     """Which of the processes that share the work this is."""
 
@@ -115,11 +120,15 @@ def _load_models(request: Request, fixed: Sequence[ImageSet]) -> tuple[list[Scor
         return classifier
 
     scorers = [Scorer(one, request.precision) for one in dict.fromkeys(map(load, request.models))]
+    rivals = [load(request.baseline_model)] if request.baseline_model else []
     for scorer in scorers:
-        scorer.add(fixed, required=request.sets is not None, may_stay_empty=bool(request.attack))
-    if not request.baseline_model:
+        scorer.add(fixed, request.sets is not None, may_stay_empty=bool(request.attack), rivals=rivals)
+    for classifier in dict.fromkeys(loaded):
+        if classifier.trained_on and request.attacked_photos:
+            refuse_seen_photos(classifier, request.attacked_photos(classifier.classes))
+    if not rivals:
         return scorers, None
-    baseline = Scorer(load(request.baseline_model), request.precision)
+    baseline = Scorer(rivals[0], request.precision)
     baseline.add([image_set for scorer in scorers for image_set in scorer.sets])
     if request.attack and any(one.classifier.classes != baseline.classifier.classes for one in scorers):
         raise InputError("With --attack, the baseline must have the model's classes, in the same order.")

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.manifest import SetInfo
+from apt_bench.benchmark.models.from_folder import is_tuned_folder
 from apt_bench.benchmark.result import Result
 from apt_bench.benchmark.scores import SIGNIFICANCE, Scores, is_right, mcnemar
 from apt_bench.benchmark.workspace import ResultStore
@@ -148,7 +149,7 @@ def baseline_for(info: SetInfo, baseline: Sequence[Result]) -> Result:
 
 def names_results(baseline: str) -> bool:
     """Whether a `--baseline` is stored results, as opposed to a model."""
-    return baseline.lower().endswith(".json") or Path(baseline).is_dir()
+    return baseline.lower().endswith(".json") or (Path(baseline).is_dir() and not is_tuned_folder(baseline))
 
 
 def load_baseline(path: Path) -> list[Result]:

@@ -18,6 +18,7 @@ from apt_bench.benchmark.notes import note, progress_bar
 from apt_bench.benchmark.result import Result
 from apt_bench.benchmark.workspace import ResultStore, Workspace
 from apt_bench.evaluate.answering import Answerer
+from apt_bench.evaluate.held_out import refuse_seen_set
 from apt_bench.evaluate.job import Job
 from apt_bench.evaluate.plausibility import doubt_about
 from apt_bench.evaluate.sets import SetSource, choose_sets
@@ -68,13 +69,25 @@ class Scorer:
         self.sets: list[ImageSet] = []
         self._fitted: dict[Classes, Classifier] = {}
 
-    def add(self, sets: Sequence[ImageSet], required: bool = True, may_stay_empty: bool = False) -> None:
-        """Sets that are not `required` are left out if they have other classes, as long as one is left."""
+    def add(
+        self,
+        sets: Sequence[ImageSet],
+        required: bool = True,
+        may_stay_empty: bool = False,
+        rivals: Sequence[Classifier] = (),
+    ) -> None:
+        """Sets that are not `required` are left out if they cannot be scored, as long as one is left.
+
+        A set cannot be scored if it has other classes, or photos that the model or one of the `rivals` that
+        it is compared with was trained on.
+        """
         refusals = []
         for image_set in sets:
             try:
                 if image_set.classes not in self._fitted:
                     self._fitted[image_set.classes] = for_classes(self.classifier, image_set.classes)
+                for model in (self.classifier, *rivals):
+                    refuse_seen_set(model, image_set)
             except InputError as error:
                 refusals.append((image_set.name, error))
             else:

@@ -1,10 +1,13 @@
 """Everything but the network and the examples that decides the trained weights."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import get_args
 
+import torch
+
 from apt_bench.benchmark.errors import InputError
+from apt_bench.benchmark.hardware import default_device, fast_dtype
 from apt_bench.benchmark.identity import Precision
 from apt_bench.generate.descent import Norm
 
@@ -56,6 +59,25 @@ class TrainingOptions:
 
     def steps_per_epoch(self, examples: int) -> int:
         return math.ceil(examples / self.batch_size)
+
+
+def _fast_precision() -> Precision:
+    return "bf16" if fast_dtype(default_device()) == torch.bfloat16 else "fp32"
+
+
+@dataclass(frozen=True)
+class FinetuneOptions(TrainingOptions):
+    """The same options, with defaults that suit a pretrained network."""
+
+    epochs: int = 5
+    batch_size: int = 32
+    rate: float = 1e-5
+    clean_share: float = 0.5
+    """The share of clean photos among the examples. The rest are the sets' edits, or attacked by `pgd`."""
+    train_mode: bool = False
+    precision: Precision = field(default_factory=_fast_precision)
+    augment: bool = False
+    """Mirrors and shifts at random. Off by default, since many edits no longer fool after either."""
 
 
 def require(holds: bool, subject: str, wanted: str, value: object) -> None:

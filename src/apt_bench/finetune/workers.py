@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -10,8 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from apt_bench.benchmark.errors import EnvironmentFailure
+
 PATIENCE = timedelta(hours=24)
 """The others wait while the first worker reads every photo."""
+_FAILED = -1
+
+
+class FirstWorkerFailed(EnvironmentFailure):
+    pass
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,18 @@ class Workers:
                 shared = tensor.contiguous()
                 dist.broadcast(shared, 0)
                 tensor.copy_(shared)
+
+    def ask_first(self, question: Callable[[], bool], device: torch.device) -> bool:
+        """Only the first worker runs `question`. The others wait for its answer, and stop if it fails."""
+        answer = torch.tensor([_FAILED], device=device)
+        try:
+            if not self.rank:
+                answer[0] = question()
+        finally:
+            self.copy_from_first([answer])
+        if answer == _FAILED:
+            raise FirstWorkerFailed("The first worker stopped. Its message gives the cause.")
+        return bool(answer)
 
 
 def join_workers(device: torch.device) -> Workers:

@@ -11,6 +11,7 @@ from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.models.class_lists import output_classes
 from apt_bench.benchmark.models.loader import Declared, Loaded, some_of
 from apt_bench.benchmark.models.preprocessing import Steps, note_assumed
+from apt_bench.benchmark.origin import Origin
 
 
 class ZeroShot(nn.Module):
@@ -45,6 +46,7 @@ def load(target: str, declared: Declared) -> Loaded:
         classes,
         weights=clip.weights,
         local=bool(declared.checkpoint) or target.startswith("local-dir:"),
+        origin=Origin("open-clip"),
     )
 
 

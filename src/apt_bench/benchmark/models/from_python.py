@@ -21,6 +21,7 @@ from apt_bench.benchmark.models.checkpoints import read_checkpoint
 from apt_bench.benchmark.models.class_lists import read_classes
 from apt_bench.benchmark.models.loader import Declared, Loaded, did_you_mean
 from apt_bench.benchmark.models.preprocessing import Steps, note_assumed, parse_steps
+from apt_bench.benchmark.origin import Origin
 
 Output = TypeVar("Output")
 
@@ -46,7 +47,8 @@ def load_factory(target: str, declared: Declared, copy_from: Callable[[str], Ste
     if not isinstance(module, nn.Module):
         raise InputError(f"{target} returned a {type(module).__name__}. Return a torch.nn.Module.")
     loaded = load_module(module, declared, copy_from, f"{Path(file).name}:{function}")
-    return replace(loaded, code=text_digest(loaded.code, function, *digests))
+    origin = Origin("factory", f"{Path(file).expanduser().resolve()}:{function}")
+    return replace(loaded, code=text_digest(loaded.code, function, *digests), origin=origin)
 
 
 def load_module(

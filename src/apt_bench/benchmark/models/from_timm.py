@@ -16,6 +16,7 @@ from apt_bench.benchmark.models.checkpoints import read_checkpoint
 from apt_bench.benchmark.models.class_lists import output_classes
 from apt_bench.benchmark.models.loader import Declared, Loaded, did_you_mean, short_name, some_of
 from apt_bench.benchmark.models.preprocessing import Steps, note_assumed, square_side
+from apt_bench.benchmark.origin import Origin
 
 Config = dict[str, Any]
 
@@ -36,7 +37,8 @@ def load(name: str, declared: Declared) -> Loaded:
         arguments["pretrained_cfg_overlay"] = {"file": str(file)}
     with failures_explained(f"load {name}"), without_random_init():
         network = timm.create_model(name, pretrained=True, **arguments)
-    return Loaded(network, _public_name(name), steps, labels, local=name.startswith("local-dir:"))
+    local = name.startswith("local-dir:")
+    return Loaded(network, _public_name(name), steps, labels, local=local, origin=Origin("timm"))
 
 
 def steps_of(name: str) -> Steps:
@@ -82,7 +84,7 @@ def _load_checkpoint(name: str, path: Path, declared: Declared) -> Loaded:
     checkpoint.load_into(network, name)
     note_assumed(steps, declared.steps, path.name, "its training run" if args else _public_name(resolved))
     architecture = _public_name(resolved) if ":" in resolved else resolved.partition(".")[0]
-    return Loaded(network, f"{architecture}@{path.name}", steps, local=True)
+    return Loaded(network, f"{architecture}@{path.name}", steps, local=True, origin=Origin("timm"))
 
 
 def _resolve(name: str) -> tuple[str, Config]:

@@ -13,6 +13,7 @@ from apt_bench.benchmark.models.checkpoints import read_checkpoint
 from apt_bench.benchmark.models.class_lists import output_classes
 from apt_bench.benchmark.models.loader import Declared, Loaded, did_you_mean
 from apt_bench.benchmark.models.preprocessing import Steps, note_assumed
+from apt_bench.benchmark.origin import Origin
 
 _HEAD = re.compile(r"(fc|head|heads\.head|classifier(\.\d)?)\.weight")
 
@@ -28,7 +29,9 @@ def load(target: str, declared: Declared) -> Loaded:
         weights.get_state_dict(check_hash=True, weights_only=True)
         with without_random_init():
             network = models.get_model(architecture, weights=weights)
-    return Loaded(network, name, steps_of(target))
+    return Loaded(
+        network, name, steps_of(target), origin=Origin("torchvision", f"{architecture}.{weights.name}")
+    )
 
 
 def steps_of(target: str) -> Steps:
@@ -63,7 +66,8 @@ def _load_checkpoint(target: str, path: Path, declared: Steps) -> Loaded:
         network = models.get_model(architecture, **arguments)
     checkpoint.load_into(network, name)
     note_assumed(steps, declared, path.name, f"{name}.{weights.name}")
-    return Loaded(network, f"{name}@{path.name}", steps, local=True)
+    origin = Origin("torchvision", f"{architecture}.{weights.name}")
+    return Loaded(network, f"{name}@{path.name}", steps, local=True, origin=origin)
 
 
 def _resolve(target: str) -> tuple[str, Any]:

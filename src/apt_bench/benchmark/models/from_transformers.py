@@ -16,6 +16,7 @@ from apt_bench.benchmark.models.checkpoints import read_checkpoint
 from apt_bench.benchmark.models.class_lists import output_classes
 from apt_bench.benchmark.models.loader import Declared, Loaded, short_name, some_of
 from apt_bench.benchmark.models.preprocessing import Steps, square_side
+from apt_bench.benchmark.origin import Origin
 from apt_bench.benchmark.pixels import SIZE
 
 
@@ -73,7 +74,7 @@ def load(target: str, declared: Declared) -> Loaded:
     elif missing := sorted(key for key in report["missing_keys"] if "num_batches_tracked" not in key):
         raise InputError(f"{name} has no weights for {some_of(missing, 3)}. Use a fine-tuned classifier.")
     network = Logits(model, bgr=bool(transform and transform.bgr))
-    return Loaded(network, name, steps, labels, transform, local=local)
+    return Loaded(network, name, steps, labels, transform, local=local, origin=Origin("transformers"))
 
 
 def steps_of(target: str) -> Steps:

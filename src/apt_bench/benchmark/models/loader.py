@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from apt_bench.benchmark.classes import Classes
 from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.models.preprocessing import Steps
+from apt_bench.benchmark.origin import Origin
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ class Loaded:
     """The weights are the user's, so the name alone does not identify them."""
     code: str = ""
     """A digest of the code where it is the user's, whose behaviour then has to be checked."""
+    origin: Origin = field(default_factory=Origin)
+    file: Path | None = None
+    """Of the weights, where it is not the declared checkpoint."""
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -15,7 +15,7 @@ from apt_bench.benchmark.classifier import Classifier, weights_digest
 from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.files import text_digest
 from apt_bench.benchmark.identity import ModelIdentity
-from apt_bench.benchmark.models import from_onnx, from_python
+from apt_bench.benchmark.models import from_folder, from_onnx, from_python, provenance
 from apt_bench.benchmark.models.class_lists import (
     ClassesSpec,
     answered_classes,
@@ -28,6 +28,7 @@ from apt_bench.benchmark.models.matching import SelectedOutputs
 from apt_bench.benchmark.models.preprocessing import EXAMPLE, PreprocessSpec, Steps, parse_steps
 from apt_bench.benchmark.models.probing import probe
 from apt_bench.benchmark.notes import note
+from apt_bench.benchmark.origin import Origin
 
 _LIBRARIES = ("timm", "transformers", "torchvision", "open-clip")
 _TIMM_SOURCES = ("hf-hub", "local-dir")
@@ -66,7 +67,19 @@ def load_classifier(
     )
     # Tensors made in a caller's inference mode could not pass gradients to an attack.
     with torch.inference_mode(False):
-        return _assemble(_load(model, declared), declared, options.name)
+        loaded = _load_with_folders(model, declared)
+        classifier = _assemble(loaded, declared, options.name)
+        seen = provenance.trained_on(model, loaded.file or declared.checkpoint, classifier.identity.weights)
+        return replace(classifier, trained_on=seen)
+
+
+def _load_with_folders(model: object, declared: Declared) -> Loaded:
+    if from_folder.is_tuned_folder(model):
+        declared.refuse_checkpoint(str(model))
+        return from_folder.load(Path(str(model)).expanduser(), None, declared, _load)
+    if declared.checkpoint and from_folder.is_tuned_folder(declared.checkpoint):
+        return from_folder.load(declared.checkpoint, model, declared, _load)
+    return _load(model, declared)
 
 
 def _load(model: object, declared: Declared) -> Loaded:
@@ -78,7 +91,7 @@ def _load(model: object, declared: Declared) -> Loaded:
     if re.search(r"\.py:\w+$", name):
         return from_python.load_factory(name, declared, _steps_of)
     if name.lower().endswith(".onnx"):
-        return from_onnx.load(name, declared, _steps_of)
+        return replace(from_onnx.load(name, declared, _steps_of), origin=Origin("onnx"))
     library, target = _library(name)
     loaded: Loaded = library.load(target, declared)
     return loaded
@@ -118,6 +131,8 @@ def _refuse_bare_path(name: str) -> None:
         raise InputError(f"Name the function that builds the model, as in {name}:build.")
     if name.endswith(_WEIGHT_SUFFIXES):
         raise InputError(f"{name} holds only weights. Use --model ARCHITECTURE --checkpoint {name}.")
+    if is_folder(Path(name) / from_folder.UNFINISHED):
+        raise InputError(f"{name} is not a finished model. Run the same `finetune` command again.")
     if "/" in name:
         source = "local-dir" if is_folder(name) else "hf-hub"
         raise InputError(f"Say which library loads {name}: transformers:{name}, or {source}:{name} for timm.")
@@ -142,7 +157,8 @@ def _assemble(loaded: Loaded, declared: Declared, name: str | None) -> Classifie
     )
     # Declared steps mean the same for every kind of model, so they replace a library's own transform.
     transform = loaded.transform if declared.steps == Steps() else None
-    return Classifier(network, identity, classes, transform, probed.differentiable)
+    origin = replace(loaded.origin, outputs=outputs)
+    return Classifier(network, identity, classes, transform, probed.differentiable, origin=origin)
 
 
 def _tensors(values: Iterable[object]) -> Iterator[Tensor]:

@@ -1,0 +1,126 @@
+"""`eval` never scores a model on its training photos."""
+
+import io
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import safetensors.torch
+import tiny
+import torch
+from PIL import Image
+
+from apt_bench import FinetuneOptions, ImageSet, InputError, finetune_model, load_classifier, make_set, score
+from apt_bench.benchmark.imageset import write_set
+from apt_bench.benchmark.photos import read_photo
+from apt_bench.benchmark.pixels import decode_png, encode_png
+from apt_bench.benchmark.seen import SeenPhotos, fingerprint
+from apt_bench.benchmark.workspace import SAMPLE
+
+OPTIONS = FinetuneOptions(epochs=1, rate=1e-4)
+
+
+@pytest.fixture
+def tuned(factory, edits, tmp_path):
+    finetune_model(factory, edits, out=tmp_path / "tuned", options=OPTIONS)
+    return tmp_path / "tuned"
+
+
+def set_of(folder, photos, like):
+    """Other photos under the ids of the set `like`."""
+    pngs = [encode_png(tiny.photo(number)) for number in photos]
+    rows = [replace(row, original=png) for row, png in zip(like, pngs, strict=False)]
+    return write_set(folder, folder.name, like.manifest.settings, rows)
+
+
+def test_pixels_decide_and_not_ids(cli, tuned, edits, tmp_path, workspace):
+    mixed = set_of(tmp_path / "mixed", [20, 7, 21, 0], edits)
+    refused = cli("eval", mixed.folder, "--model", tuned, "--no-set-metrics")
+    assert refused.status == 2
+    assert "2 of its 4 photos" in refused.err and "(photo-1, photo-3)" in refused.err
+    assert not workspace.store.results()
+    assert len(score(str(tuned), set_of(tmp_path / "unseen", [20, 21], edits))) == 1
+
+
+def test_every_route_to_the_weights_is_refused(cli, tuned, factory, edits, tmp_path, another_machine):
+    def refused(*model):
+        return (
+            "was fine-tuned on 8 of" in cli("eval", edits.folder, "--no-set-metrics", "--model", *model).err
+        )
+
+    state = safetensors.torch.load_file(tuned / "model.safetensors")
+    torch.save(state, tmp_path / "converted.pt")
+    assert refused(factory, "--checkpoint", tmp_path / "converted.pt")
+    assert refused(factory, "--baseline", tuned)
+    module = tiny.network()
+    module.load_state_dict(state)
+    module.preprocess, module.classes = tiny.PREPROCESSING, tiny.CLASSES
+    with pytest.raises(InputError, match="was fine-tuned"):
+        score(module, edits)
+    another_machine()
+    copy = shutil.copy(tuned / "model.safetensors", tmp_path / "copy.safetensors")
+    assert refused(factory, "--checkpoint", copy, "--name", "renamed")
+    assert refused(factory, "--checkpoint", tuned)
+
+
+@pytest.mark.parametrize("as_baseline", [False, True])
+def test_a_set_that_was_only_found_is_left_out(cli, tuned, factory, edits, workspace, as_baseline):
+    shutil.copytree(edits.folder, workspace.set_folder("edits"))
+    set_of(workspace.set_folder("unseen"), [20, 21], edits)
+    models = [factory, "--baseline", tuned] if as_baseline else [tuned]
+    scored = cli("eval", "--no-set-metrics", "--model", *models)
+    assert scored.status == 0 and "Leaving out edits" in scored.err
+    assert {result.set.name for result in workspace.store.results()} == {"unseen"}
+
+
+def test_a_second_round_inherits_the_record(tuned, edits, tmp_path):
+    quick = {"recipe": "pgd", "params": {"steps": 1}, "distance": tiny.distance()}
+    assert len(make_set(str(tuned), tiny.photo_folder(tmp_path / "seen", 2), **quick)) == 2
+    more = set_of(tmp_path / "more", [0, 20], edits)
+    second = finetune_model(tuned, more, out=tmp_path / "second", options=OPTIONS)
+    assert len(second.trained_on) == 9
+    assert load_classifier(tmp_path / "second").trained_on.has(tiny.photo(5))
+
+
+def test_before_and_after_are_each_attacked_on_held_out_photos(
+    cli, tuned, factory, edits, tmp_path, workspace, monkeypatch
+):
+    monkeypatch.setattr("apt_bench.generate.run.load_distance", tiny.distance)
+    command = ["eval", "--attack", "--recipe", "pgd", "--param", "steps=1", "--no-set-metrics", "--images"]
+    refused = cli(*command, edits.folder, "--model", factory, "--baseline", tuned)
+    assert refused.status == 2 and "8 of the attack's 8 photos" in refused.err
+    assert not workspace.sets()
+    for number in range(20, 23):
+        folder = tmp_path / "held-out" / tiny.CLASSES[tiny.classifier().predict([tiny.photo(number)])[0]]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(tiny.photo(number)).save(folder / f"{number}.png")
+    assert cli(*command, tmp_path / "held-out", "--model", tuned, "--baseline", factory).status == 0
+    results = workspace.store.results()
+    assert len({result.set.digest for result in results}) == 2
+    assert all(result.model == result.set.source_model for result in results)
+
+
+def resaved(pixels, side, quality):
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).resize((side, side), Image.Resampling.BICUBIC).save(
+        buffer, "JPEG", quality=quality
+    )
+    return read_photo(buffer.getvalue())
+
+
+def test_resaved_copies_are_caught_and_other_photos_are_not():
+    photos = [decode_png(row.original) for row in ImageSet.open(SAMPLE)]
+    seen = SeenPhotos().including(map(fingerprint, photos[:10]))
+    for side, quality in ((256, 50), (180, 85)):
+        assert [seen.has(resaved(photo, side, quality)) for photo in photos] == [True] * 10 + [False] * 10
+
+
+def test_photos_that_all_look_alike_match_only_exactly():
+    scene = decode_png(next(iter(ImageSet.open(SAMPLE))).original)
+    frames = [scene.copy() for _ in range(4)]
+    for number, frame in enumerate(frames):
+        frame[40 * number : 40 * number + 3, 100:103] = 0
+    plain = [np.full((256, 256, 3), level, np.uint8) for level in (100, 101)]
+    seen = SeenPhotos().including(map(fingerprint, [*frames[:3], plain[0]]))
+    assert [seen.has(one) for one in (*frames, *plain)] == [True, True, True, False, True, False]
