@@ -34,7 +34,10 @@ def mislabel_one(photos):
 def test_table3_agrees_with_the_models_own_answers_on_the_stored_pixels(run, photos, workspace):
     wrong, victim = mislabel_one(photos), replace(tiny.classifier(0), identity=tiny.classifier(1).identity)
     victim.network[0].weight[:2] = 0  # near enough to the source to be right on some photos
-    row = run("table3", victims=[victim], **PGD).rows["pgd"]
+    report = run("table3", victims=[victim], **PGD)
+    row = report.rows["pgd"]
+    _, photos_cell, success, *_ = report.table().rows[0]
+    assert photos_cell.text == "5" and success.detail.endswith("n=4")
     rows = measured(row["Distance"])
     for model in (tiny.classifier(), victim):
         right = [r for r in rows if model.predict([decode_png(r.original)]) == [r.label]]

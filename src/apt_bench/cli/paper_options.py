@@ -13,7 +13,7 @@ def _option(flag: str, metavar: str, text: str, least: int | None = None) -> obj
 Experiment = Annotated[str, typer.Argument(metavar="EXPERIMENT", help="One of those above.")]
 Sets = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[SET]...", help="table5: measure these sets, and make none.", show_default=False),
+    typer.Argument(metavar="SET", help="table5: measure these sets, and make none.", show_default=False),
 ]
 Models = Annotated[
     list[str] | None,

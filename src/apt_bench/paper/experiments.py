@@ -6,6 +6,7 @@ from pathlib import Path
 
 from apt_bench.benchmark.errors import InputError
 from apt_bench.generate.assemble import public_name
+from apt_bench.generate.plugin import names_function
 from apt_bench.leaderboard.show.view import picture_format
 from apt_bench.paper import ablations
 from apt_bench.paper.comparisons import ByAttack, by_victim
@@ -191,11 +192,16 @@ def run_experiment(name: str, options: ExperimentOptions | None = None) -> Repor
         report.notes.append(ablations.SWEEP_NOTE)
     sources = ", ".join(source.name for source in runner.sources)
     setting = f"Edits of {runner.photos.source.name}, made for {sources}, with seed {options.seed}."
-    changed = ", ".join(f"{key}={public_name(str(value))}" for key, value in options.params.items())
+    changed = ", ".join(f"{key}={_shown(str(value))}" for key, value in options.params.items())
     if changed:
         setting += f" Changed keys: {changed}."
     intervals = [] if experiment.measure is fidelity else [INTERVALS]
     return replace(report, caption=" ".join([setting, report.caption, *intervals]))
+
+
+def _shown(value: str) -> str:
+    """A table may be published, so it leaves out the user's folders."""
+    return Path(value).name if names_function(value) else public_name(value)
 
 
 def _refuse_unused(options: ExperimentOptions, what: str, taken: Collection[str]) -> None:

@@ -51,7 +51,7 @@ class Measures:
             result = self.result(model or edits.source, image_set)
             aimed = result.white_box and edits.variant.resolved().method != "reconstruct"
             value = replace(score_value(metric, result), white_box=aimed and model is not None)
-        return replace(value, set=str(image_set.folder))
+        return replace(value, set=str(image_set.folder), photos=len(image_set))
 
     def _clip_similarity(self, image_set: ImageSet) -> Value:
         clip = self._clip

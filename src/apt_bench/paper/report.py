@@ -36,6 +36,8 @@ class Value:
     white_box: bool = False
     set: str | None = None
     """The folder of the set that was measured."""
+    photos: int = 0
+    """In that set. `n` is those of them that the figure is over."""
 
     @classmethod
     def mean(cls, metric: str, values: Sequence[float], otherwise: str) -> Self:
@@ -85,7 +87,7 @@ class Report:
         headings = list(dict.fromkeys(column for values in self.rows.values() for column in values))
         lines, blanks = [], dict[str, dict[str, None]]()
         for row, values in self.rows.items():
-            photos = max(value.n for value in values.values())
+            photos = max(value.photos or value.n for value in values.values())
             cells = [values[column].cell(photos) if column in values else Cell("") for column in headings]
             lines.append([Cell(row), Cell(f"{photos:,}" if photos else BLANK), *cells])
             for reason in filter(None, (value.blank for value in values.values())):
