@@ -13,3 +13,10 @@ def test_the_benchmark_runs_on_random_weights_with_no_download(cli, monkeypatch,
     assert run.status == 0, run.err
     assert re.search(r"edit, 1 photos .* x one plain fp32 decode", run.out)
     assert re.findall(r"score, (\w+), 2 images", run.out) == ["resnet50", "vit_base_patch16_224"]
+
+
+@pytest.mark.real
+def test_pgd_is_compared_with_foolbox(cli):
+    run = cli("bench-pgd", "--model", "resnet18", "--count", 2, "--param", "steps=3")
+    assert run.status == 0, run.err
+    assert re.findall(r"(foolbox|pgd), .*: fooled 100.0%", run.out) == ["foolbox", "pgd", "pgd"]

@@ -10,6 +10,7 @@ from apt_bench.benchmark.errors import EnvironmentFailure, InputError
 from apt_bench.benchmark.markup import terminal_text
 from apt_bench.cli import (
     bench,
+    bench_pgd,
     download,
     evaluate,
     finetune,
@@ -38,6 +39,7 @@ app.command("publish")(publish.command)
 app.command("paper")(paper.command)
 app.command("finetune")(finetune.command)
 app.command("bench")(bench.command)
+app.command("bench-pgd")(bench_pgd.command)
 app.add_typer(study.app, name="study")
 app.add_typer(synth.app, name="synth")
 
