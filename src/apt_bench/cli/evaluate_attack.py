@@ -35,6 +35,7 @@ def fresh_set_maker(
             seed=seed,
             out=workspace.set_folder(name),
             workspace=workspace,
+            reuse=workspace.sets(),
             overwrite=overwrite,
             allow_low_accuracy=allow_low_accuracy,
         )
