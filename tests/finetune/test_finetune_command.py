@@ -12,6 +12,7 @@ import pytest
 import tiny
 import torch
 
+import apt_bench
 from apt_bench import FinetuneOptions, InputError, finetune_model, load_classifier
 from apt_bench.benchmark.pixels import decode_png, pixel_digest
 from apt_bench.finetune import checkpoint
@@ -130,8 +131,11 @@ def test_two_torchrun_workers_train_as_one_does(cli, factory, edits, tmp_path):
     # Of the batches of 2, 2, 2, 2 and 1, the last leaves a worker idle.
     command = ["finetune", edits.folder, "--model", factory, "--epochs", "2", "--batch-size", "2"]
     command += ["--clean-share", "0.34", "--rate", "1e-3", "--precision", "fp32", "--out"]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "apt_bench"]
+    # The workers fork from a launcher that has done the slow imports.
+    torchrun = "import apt_bench.finetune.run, timm, torch.distributed.run as run; run.main()"
+    launch = [sys.executable, "-c", torchrun, "--nproc-per-node=2", "--start-method=fork", "--run-path"]
+    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launch += [Path(apt_bench.__file__).with_name("__main__.py")]
     loopback = "lo" if sys.platform == "linux" else "lo0"
     environment = os.environ | {"PYTHONPATH": str(Path(tiny.__file__).parent), "GLOO_SOCKET_IFNAME": loopback}
     both = subprocess.run(

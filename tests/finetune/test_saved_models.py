@@ -93,3 +93,11 @@ def test_what_cannot_be_saved_is_refused_before_training(change, message, edits,
     with pytest.raises(InputError, match=message):
         finetune_model(change(tiny.classifier()), edits, out=tmp_path / "out", options=OPTIONS)
     assert not list(tmp_path.glob("out/**/checkpoint.pt"))
+
+
+def test_a_folder_does_not_shadow_a_timm_model(cli, factory, edits, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cli("finetune", edits.folder, "--model", factory, "--out", "resnet18", "--train-mode").status == 0
+    with pytest.raises(InputError, match="both a folder and a timm model"):
+        load_classifier("resnet18")
+    assert load_classifier("./resnet18").network.network[1].running_mean.any()

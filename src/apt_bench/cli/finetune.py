@@ -51,7 +51,7 @@ def command(
     epochs: Annotated[
         int | None, typer.Option(metavar="N", help="Passes over the edits. Default: 5.")
     ] = None,
-    rate: Annotated[float | None, typer.Option(metavar="R", help="AdamW's peak rate. Default: 1e-5.")] = None,
+    rate: Annotated[float | None, typer.Option(metavar="R", help="AdamW's peak rate. Default: 3e-5.")] = None,
     batch_size: Annotated[
         int | None, typer.Option(metavar="N", help="Examples in a step, over all workers. Default: 32.")
     ] = None,

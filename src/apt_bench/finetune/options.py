@@ -71,7 +71,7 @@ class FinetuneOptions(TrainingOptions):
 
     epochs: int = 5
     batch_size: int = 32
-    rate: float = 1e-5
+    rate: float = 3e-5
     clean_share: float = 0.5
     """The share of clean photos among the examples. The rest are the sets' edits, or attacked by `pgd`."""
     train_mode: bool = False

@@ -23,7 +23,8 @@ from apt_bench.finetune.folder import RunFolder
 from apt_bench.finetune.mixture import Mixture
 from apt_bench.finetune.options import FinetuneOptions, require
 from apt_bench.finetune.pictures import Pictures
-from apt_bench.finetune.saving import check_trainable, load_saved
+from apt_bench.finetune.saving import load_saved
+from apt_bench.finetune.suitability import check_train_mode, check_trainable
 from apt_bench.finetune.training import train
 from apt_bench.finetune.workers import join_workers
 
@@ -61,6 +62,8 @@ def finetune_model(
     require(at_once is None or at_once >= 1, "--at-once", "at least 1", at_once)
     base = load_classifier(model)
     check_trainable(base)
+    if options.train_mode:
+        check_train_mode(base)
     workers = join_workers(base.device)
 
     with ExitStack() as held, torch.inference_mode(False):

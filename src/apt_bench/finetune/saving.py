@@ -21,19 +21,7 @@ from apt_bench.benchmark.models.probing import Adapted
 from apt_bench.benchmark.models.provenance import HEADER_KEY, WEIGHTS_FILE
 from apt_bench.benchmark.pixels import SIZE
 from apt_bench.benchmark.seen import SeenPhotos
-
-_WRAP_IT = "Build it as a plain torch.nn.Module in a file.py:factory."
-
-
-def check_trainable(base: Classifier) -> None:
-    if not base.differentiable or not list(base.network.parameters()):
-        raise InputError(f"{base.name} has no gradients, so it can only be scored. Train its PyTorch form.")
-    if base.origin.library == "open-clip":
-        raise InputError(f"{base.name} is zero-shot: it has no head that could be saved. {_WRAP_IT}")
-    if base.precision != "fp32":
-        raise InputError(f"This copy of {base.name} is rounded to bf16. Pass the original.")
-    if not all(isinstance(value, Tensor) for value in base.network.state_dict().values()):
-        raise InputError(f"{base.name} has state that is not a tensor, which cannot be saved. {_WRAP_IT}")
+from apt_bench.finetune.suitability import WRAP_IT
 
 
 def save_model(
@@ -85,7 +73,7 @@ def _check_faithful(classifier: Classifier, folder: Path) -> None:
     if not torch.allclose(found, expected, rtol=1e-3, atol=1e-3):
         raise InputError(
             f"{classifier.name} gives other answers once it is saved and loaded, so something that decides "
-            f"them is in neither its state dict nor its declared preprocessing. {_WRAP_IT}"
+            f"them is in neither its state dict nor its declared preprocessing. {WRAP_IT}"
         )
 
 

@@ -61,5 +61,5 @@ def join_workers(device: torch.device) -> Workers:
             torch.cuda.set_device(device)
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
         # Kept for later runs in this process, since a second group would meet the first one's stored keys.
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     return Workers(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Workers()

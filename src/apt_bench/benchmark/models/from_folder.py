@@ -49,7 +49,8 @@ def load(
     record, weights = read_record(folder), folder / provenance.WEIGHTS_FILE
     if not provenance.recorded_in(weights):
         raise InputError(
-            f"{weights} is missing, or is not the file that `finetune` wrote. Restore it, or train again."
+            f"{weights} is missing, or is not the file that `finetune` wrote. "
+            "Restore it, or delete the folder and train again."
         )
     steps = Steps.checked(str(folder), record.preprocessing.model_dump())
     native = code is None and record.library in ("timm", "transformers")

@@ -75,6 +75,8 @@ def load_classifier(
 
 def _load_with_folders(model: object, declared: Declared) -> Loaded:
     if from_folder.is_tuned_folder(model):
+        if isinstance(model, str) and _is_timm_name(model):
+            raise InputError(f"{model} is both a folder and a timm model. Write ./{model} or timm:{model}.")
         declared.refuse_checkpoint(str(model))
         return from_folder.load(Path(str(model)).expanduser(), None, declared, _load)
     if declared.checkpoint and from_folder.is_tuned_folder(declared.checkpoint):
@@ -126,12 +128,18 @@ def _library(name: str) -> tuple[ModuleType, str]:
     return importlib.import_module(f"{__package__}.from_{prefix.replace('-', '_')}"), target
 
 
+def _is_timm_name(name: str) -> bool:
+    import timm
+
+    return "/" not in name and bool(timm.is_model(name))
+
+
 def _refuse_bare_path(name: str) -> None:
     if name.endswith(".py"):
         raise InputError(f"Name the function that builds the model, as in {name}:build.")
     if name.endswith(_WEIGHT_SUFFIXES):
         raise InputError(f"{name} holds only weights. Use --model ARCHITECTURE --checkpoint {name}.")
-    if is_folder(Path(name) / from_folder.UNFINISHED):
+    if is_folder(Path(name) / from_folder.UNFINISHED) and not _is_timm_name(name):
         raise InputError(f"{name} is not a finished model. Run the same `finetune` command again.")
     if "/" in name:
         source = "local-dir" if is_folder(name) else "hf-hub"
