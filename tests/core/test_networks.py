@@ -31,6 +31,11 @@ def test_batch_norms_fold_only_where_that_changes_nothing(shortcut):
     torch.testing.assert_close(fast(2 * probe), block(2 * probe))
 
 
+def test_pure_black_pixels_have_a_gradient():
+    black = torch.zeros(1, 3, 36, 36, requires_grad=True)
+    assert torch.autograd.grad(tiny.classifier()(black)[0, 0], black)[0].any()
+
+
 @pytest.mark.real
 def test_the_distance_is_the_lpips_packages_own():
     import lpips

@@ -92,7 +92,9 @@ class Classifier:
             steps.interpolation, steps.interpolation
         )
         resized = F.interpolate(images, steps.resize, mode=mode, antialias=mode != "nearest-exact")
-        cropped: Tensor = TF.center_crop(resized.clamp(0, 1), steps.size)
+        # `clamp` passes no gradient at its bounds, so pure black and white could never be changed.
+        clamped = resized.detach().clamp(0, 1)
+        cropped: Tensor = TF.center_crop(resized.where(resized == clamped, clamped), steps.size)
         return cropped
 
     def optimized(self, precision: Precision) -> Self:
