@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # A manifest may come from anyone, so a name in it that stands for a file, which could be code, is not loaded.
 _PUBLISHED_MODEL = re.compile(
-    r"(?!.*\.py:)(?!.*\.onnx$)((hf-hub|transformers|torchvision|open-clip):)?[\w./@-]+", re.I
+    r"(?!.*\.py:)(?!.*\.onnx$)((hf-hub|transformers|torchvision|open-clip|madry):)?[\w./@-]+", re.I
 )
 
 

@@ -30,7 +30,7 @@ from apt_bench.benchmark.models.probing import probe
 from apt_bench.benchmark.notes import note
 from apt_bench.benchmark.origin import Origin
 
-_LIBRARIES = ("timm", "transformers", "torchvision", "open-clip")
+_LIBRARIES = ("timm", "transformers", "torchvision", "open-clip", "madry")
 _TIMM_SOURCES = ("hf-hub", "local-dir")
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
 
