@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from apt_bench.paper.experiments import run_experiment as run_experiment
     from apt_bench.paper.options import ExperimentOptions as ExperimentOptions
     from apt_bench.study.api import Study as Study
+    from apt_bench.synth.options import SynthOptions as SynthOptions
+    from apt_bench.synth.run import synthesize as synthesize
 
 _HOMES = {
     "EnvironmentFailure": "benchmark.errors",
@@ -43,6 +45,7 @@ _HOMES = {
     "Scores": "benchmark.scores",
     "SetView": "leaderboard.show.view",
     "Study": "study.api",
+    "SynthOptions": "synth.options",
     "download": "benchmark.sharing",
     "finetune_model": "finetune.run",
     "load_classifier": "benchmark.models",
@@ -51,6 +54,7 @@ _HOMES = {
     "publish": "benchmark.sharing",
     "run_experiment": "paper.experiments",
     "score": "evaluate.scoring",
+    "synthesize": "synth.run",
 }
 
 

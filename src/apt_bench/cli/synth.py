@@ -1,7 +1,174 @@
-"""`apt-bench synth`."""
+"""`apt-bench synth`. The nine tasks share one function, and each shows only the options that it takes."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+
+from apt_bench.cli import evaluate_options as model_flags
+from apt_bench.cli.evaluate import paired_models
+from apt_bench.cli.generate import SeedOption
+from apt_bench.cli.options import WorkspaceOption
+from apt_bench.cli.photo_options import LabelBaseOption, LabelsOption, SplitOption
+from apt_bench.synth.options import Marks, SynthOptions, takes
 
 app = typer.Typer(
     help="Draw what a robust classifier has learned.", no_args_is_help=True, rich_markup_mode=None
 )
+
+TASKS = {
+    "sample": "Draw new pictures of a class, from seeds of a Gaussian fitted to it.",
+    "inpaint": "Fill a masked region. The class is the model's guess unless --class names it.",
+    "translate": "Turn pictures of one class into another, by default the next likeliest.",
+    "upscale": "Enlarge small pictures to the model's size, and sharpen what marks their class.",
+    "sketch": "Turn sketches into pictures. The class is the model's guess unless --class names it.",
+    "paint": "Paint a feature into a masked region.",
+    "invert": "Recover pictures from their representations, and print how close they land.",
+    "interpolate": "Pass from one picture to another through their representations.",
+    "visualize": "Show what a feature responds to, or add it to pictures.",
+}
+
+
+def _option(*flags: str, metavar: str | None = None, text: str) -> Any:
+    return typer.Option(*flags, metavar=metavar, help=text)
+
+
+Files = Annotated[
+    list[Path] | None,
+    typer.Argument(metavar="[FILE]...", help="Your pictures. Default: held-out digits, or example photos."),
+]
+Models = Annotated[
+    list[str] | None,
+    _option(
+        "--model",
+        metavar="MODEL",
+        text="digits-robust (the default), digits-ordinary, madry:resnet50_l2_eps3, or any model of `eval` "
+        "that has gradients. Repeat it for a row each.",
+    ),
+]
+Targets = Annotated[
+    list[str] | None,
+    _option(
+        "--class", "--to", metavar="NAME", text="A class's name or number: one for all, or one for each."
+    ),
+]
+Domain = Annotated[str | None, _option("--from", metavar="NAME", text="The class of the pictures.")]
+Features = Annotated[
+    list[int] | None,
+    _option("--feature", metavar="N", text="From 0. Default: the one that counts most for --class."),
+]
+Masks = Annotated[list[Path] | None, _option("--mask", metavar="FILE", text="One for all, or one for each.")]
+MaskMarks = Annotated[
+    Marks | None, _option(text="The part of a mask that is the region. Default: the smaller.")
+]
+Factor = Annotated[int | None, _option(metavar="K", text="First shrink the input to the model's size / K.")]
+Start = Annotated[
+    str | None, _option(metavar="noise|other|FILE", text="Default: noise. `other` is the next picture.")
+]
+Add = Annotated[bool, _option("--add", text="Add the feature to examples, instead of starting from noise.")]
+Count = Annotated[int | None, _option(metavar="N", text="Pictures in a row. Default: 10 digits or 4 photos.")]
+Radius = Annotated[
+    float | None, _option(metavar="L2", text="The largest change, at the model's size, for pixels in [0, 1].")
+]
+Steps = Annotated[int | None, _option(metavar="N", text="Of gradient descent.")]
+Images = Annotated[
+    str | None, _option(metavar="SOURCE", text="Labelled examples, in any form that `generate` reads.")
+]
+DigitSource = Annotated[
+    str | None, _option(metavar="SOURCE", text="What the digit models train on. Default: 4,000 of MNIST.")
+]
+Out = Annotated[
+    Path | None, _option(metavar="FILE", text="The PNG with every row. Default: in the workspace.")
+]
+Each = Annotated[Path | None, _option(metavar="DIR", text="Also write each result here, on its own.")]
+Overwrite = Annotated[
+    bool, _option("--overwrite", text="Replace --out and files in --each, but never an input.")
+]
+
+
+def _run(
+    task: str,
+    files: Files = None,
+    model: Models = None,
+    classes: Targets = None,
+    domain: Domain = None,
+    features: Features = None,
+    masks: Masks = None,
+    marks: MaskMarks = None,
+    factor: Factor = None,
+    start: Start = None,
+    add: Add = False,
+    count: Count = None,
+    radius: Radius = None,
+    steps: Steps = None,
+    seed: SeedOption = 0,
+    out: Out = None,
+    each: Each = None,
+    overwrite: Overwrite = False,
+    images: Images = None,
+    labels: LabelsOption = None,
+    label_base: LabelBaseOption = None,
+    split: SplitOption = None,
+    digits: DigitSource = None,
+    checkpoint: model_flags.Checkpoints = None,
+    class_lists: model_flags.ClassLists = None,
+    preprocess: model_flags.Preprocesses = None,
+    name: model_flags.Names = None,
+    workspace: WorkspaceOption = None,
+) -> None:
+    options = SynthOptions(
+        classes=classes or (),
+        features=features or (),
+        domain=domain,
+        masks=masks or (),
+        marks=marks,
+        factor=factor,
+        start=start,
+        add=add,
+        count=count,
+        radius=radius,
+        steps=steps,
+        seed=seed,
+        images=images,
+        digits=digits,
+    )
+    models = paired_models(
+        model or ["digits-robust"],
+        checkpoint=checkpoint,
+        classes=class_lists,
+        preprocess=preprocess,
+        name=name,
+    )
+
+    from apt_bench.benchmark.photos import PhotoOptions
+    from apt_bench.synth.run import synthesize
+
+    photos = PhotoOptions(labels=labels, label_base=label_base, split=split)
+    synthesis = synthesize(
+        task,
+        models,
+        files or (),
+        options,
+        photos=photos,
+        out=out,
+        each=each,
+        overwrite=overwrite,
+        workspace=workspace,
+    )
+    print(synthesis)
+
+
+def _command(task: str) -> Callable[..., None]:
+    def command(**given: Any) -> None:
+        _run(task, **given)
+
+    _, *parameters = inspect.signature(_run).parameters.values()
+    shown = [one for one in parameters if takes(task, one.name) and (task, one.name) != ("sample", "files")]
+    command.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    return command
+
+
+for _task, _help in TASKS.items():
+    app.command(_task, help=_help)(_command(_task))

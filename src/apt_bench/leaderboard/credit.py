@@ -2,10 +2,13 @@
 
 import re
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from apt_bench.benchmark.markup import terminal_text
 from apt_bench.benchmark.rows import Row
+
+if TYPE_CHECKING:
+    from apt_bench.benchmark.photos import Photo
 
 # There are endless ways to withhold a photo, so only known licences count. NoDerivatives forbids an edit.
 _OPEN_LICENCE = re.compile(
@@ -26,7 +29,7 @@ class Credit:
     license_page: str | None
 
     @classmethod
-    def of(cls, row: Row) -> Self:
+    def of(cls, row: "Row | Photo") -> Self:
         licence = row.license or ""
         if known := _CREATIVE_COMMONS.fullmatch(licence):
             licence = f"CC {known[1].upper()} {known[2]}"

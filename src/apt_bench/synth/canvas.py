@@ -1,0 +1,159 @@
+"""The pixels that a classifier draws on, and the descent over them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torchvision.transforms import functional as TF
+
+from apt_bench.benchmark.classifier import Classifier
+from apt_bench.benchmark.errors import InputError
+from apt_bench.benchmark.hardware import fast_dtype
+from apt_bench.benchmark.notes import progress_bar
+from apt_bench.finetune.training import PGD_REACH
+from apt_bench.generate.descent import Ball, Step, descend, steepest_step
+from apt_bench.synth.pictures import border
+
+PIXELS_AT_ONCE = 4 * 224**2
+
+Objective = Callable[[Tensor, Tensor], Tensor]
+"""RGB images and each one's goal, to one loss for each."""
+
+
+class Effort(NamedTuple):
+    """Lengths are L2 distances between pictures on the canvas."""
+
+    steps: int
+    radius: float = math.inf
+    first_length: float | None = None
+    """Steps shrink from this length to nothing. Without it they are equal, and together cross the ball."""
+
+    def length(self, taken: int) -> float:
+        if self.first_length is None:
+            return PGD_REACH * self.radius / self.steps
+        return min(self.first_length, self.radius) * (1 - taken / self.steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Canvas:
+    """Pictures on it are N x channels x size x size in [0, 1], on the CPU."""
+
+    classifier: Classifier
+    """It sees all of a picture: pixels outside the usual centre crop would get no gradient."""
+    grey: bool = False
+    light_ground: bool = False
+    """Whether the grey pictures that the model knows have a light background."""
+
+    @classmethod
+    def of(cls, classifier: Classifier, digits: Tensor | None = None) -> Self:
+        """`digits` are the pictures that a digit model knows."""
+        if not classifier.differentiable:
+            raise InputError(f"{classifier.name} has no gradients, so it cannot draw. Use its PyTorch form.")
+        steps = classifier.identity.preprocessing
+        uncropped = steps.model_copy(update={"resize": steps.size, "interpolation": "nearest"})
+        whole = replace(
+            classifier, identity=classifier.identity.model_copy(update={"preprocessing": uncropped})
+        )
+        if digits is not None:
+            return cls(whole, True, _has_light_ground(TF.to_pil_image(digits.mean(0))))
+        return cls(whole.optimized("bf16") if fast_dtype(whole.device) == torch.bfloat16 else whole)
+
+    @property
+    def size(self) -> int:
+        return self.classifier.identity.preprocessing.size
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return 1 if self.grey else 3, self.size, self.size
+
+    def read(self, image: Image.Image, resample: Image.Resampling = Image.Resampling.BICUBIC) -> Tensor:
+        """The whole image, stretched to the square. A digit gets the background that the model knows."""
+        image = ImageOps.invert(image) if self._is_negative(image) else image
+        pixels: Tensor = TF.to_tensor(
+            image.convert("L" if self.grey else "RGB").resize(self.shape[1:], resample)
+        )
+        return pixels
+
+    def region(self, mask: Image.Image) -> Tensor:
+        """1 x size x size. It takes in every pixel into which resizing blends a masked one."""
+        covered = mask.convert("F").resize(self.shape[1:], Image.Resampling.BILINEAR)
+        return torch.from_numpy(np.array(covered) > 0)[None]
+
+    def image(self, picture: Tensor, like: Image.Image | None = None) -> Image.Image:
+        """RGB, with the shape and the background of the image that `read` was given."""
+        image: Image.Image = TF.to_pil_image((255 * picture).round().byte()).convert("RGB")
+        if like is None:
+            return image
+        width, height = (max(1, round(self.size * side / max(like.size))) for side in like.size)
+        image = image.resize((width, height), Image.Resampling.BICUBIC)
+        return ImageOps.invert(image) if self._is_negative(like) else image
+
+    @torch.no_grad()
+    def apply(self, function: Callable[[Tensor], Tensor], pictures: Tensor) -> Tensor:
+        """For the classifier or its representation."""
+        return torch.cat([function(self._rgb(part)).cpu() for part in pictures.split(self._at_once)])
+
+    def predict(self, pictures: Tensor) -> Tensor:
+        return self.apply(self.classifier, pictures).argmax(1)
+
+    def minimise(
+        self,
+        objective: Objective,
+        start: Tensor,
+        goals: Tensor,
+        effort: Effort,
+        regions: Tensor | None = None,
+        *,
+        rounded: bool = True,
+    ) -> Tensor:
+        """Projected gradient descent in L2, rounded to 8 bits. Pixels outside `regions` keep their values."""
+        regions = torch.ones_like(start, dtype=torch.bool) if regions is None else regions
+        batches = list(zip(*(rows.split(self._at_once) for rows in (start, goals, regions)), strict=True))
+        bar = progress_bar()
+        bar.live.transient, bar.disable = True, not bar.console.is_terminal
+        with bar:
+            task = bar.add_task(self.classifier.name, total=effort.steps * len(batches), detail="")
+            parts = [self._descend(objective, effort, lambda: bar.advance(task), *batch) for batch in batches]
+        if (found := torch.cat(parts)).isnan().any():
+            raise InputError(f"The gradients of {self.classifier.name} are not finite. Check its weights.")
+        return torch.where(regions, (255 * found).round() / 255 if rounded else found, start)
+
+    def _descend(
+        self, objective: Objective, effort: Effort, tick: Callable[[], None], *batch: Tensor
+    ) -> Tensor:
+        start, goals, regions = (rows.to(self.classifier.device) for rows in batch)
+
+        def loss(pictures: Tensor) -> Tensor:
+            return objective(self._rgb(pictures.where(regions, start)), goals)
+
+        ball = Ball(start, "l2", effort.radius)
+        return descend(loss, start, effort.steps, _scheduled_step(effort, tick), ball.project).cpu()
+
+    @property
+    def _at_once(self) -> int:
+        return max(1, PIXELS_AT_ONCE // self.size**2)
+
+    def _rgb(self, pictures: Tensor) -> Tensor:
+        return pictures.to(self.classifier.device).expand(-1, 3, -1, -1)
+
+    def _is_negative(self, image: Image.Image) -> bool:
+        return self.grey and _has_light_ground(image) != self.light_ground
+
+
+def _scheduled_step(effort: Effort, tick: Callable[[], None]) -> Step:
+    lengths = map(effort.length, range(effort.steps))
+
+    def step(points: Tensor, gradients: Tensor) -> Tensor:
+        tick()
+        return steepest_step("l2", next(lengths))(points, gradients)
+
+    return step
+
+
+def _has_light_ground(image: Image.Image) -> bool:
+    return bool(border(np.asarray(image.convert("L")) >= 128).mean() > 0.5)
