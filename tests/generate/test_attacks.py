@@ -188,6 +188,15 @@ def test_ssah_moves_features_and_spares_low_frequencies(tmp_path):
     assert held < free / 3
 
 
+def test_the_nudge_of_ssah_lowers_the_true_class_and_rounds_away(tmp_path):
+    model = tiny.classifier()
+    labels = labelled(model)
+    edits = build("ssah", {"precision": "fp32", "steps": 0}, tmp_path)(model, IMAGES, labels, [0, 0, 0])
+    before, after = (F.cross_entropy(model(x), labels, reduction="none") for x in (IMAGES, edits))
+    assert (after > before + 1e-3).all()
+    assert torch.equal(levels(edits), levels(IMAGES))
+
+
 def test_reconstruct_ignores_the_classifier_and_restores_detail(generator, tmp_path):
     params = {"generator": generator, "precision": "fp32"}
     decoder, labels = tiny.autoencoder(), torch.zeros(3, dtype=torch.long)

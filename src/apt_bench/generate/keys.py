@@ -107,7 +107,8 @@ class PgdRecipe(Recipe):
 class SsahRecipe(Recipe):
     steps: NonNegativeInt
     rate: PositiveFloat
-    margin: Share
+    nudge: Annotated[Number, Field(ge=0, lt=0.5 / 255)]
+    margin: float = Field(ge=0, lt=1)
     low_frequency: NonNegativeFloat
 
 

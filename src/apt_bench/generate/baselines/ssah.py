@@ -13,9 +13,10 @@ from apt_bench.benchmark.classifier import Classifier
 from apt_bench.benchmark.photos import open_photos
 from apt_bench.benchmark.representation import Representation
 from apt_bench.generate.attack import Attack
-from apt_bench.generate.descent import adam_step, descend
+from apt_bench.generate.descent import Ball, adam_step, descend
 from apt_bench.generate.judge import to_tensor
 from apt_bench.generate.keys import SsahRecipe
+from apt_bench.generate.losses import log_odds
 
 INSIDE = 1 - 1e-5
 """Keeps atanh finite on pure black and white."""
@@ -43,7 +44,11 @@ class Ssah(Attack[SsahRecipe]):
             drift = F.smooth_l1_loss(F.avg_pool2d(edits, 2), low, reduction="none").sum((1, 2, 3))
             return (a * p - b * n).relu() + recipe.low_frequency * drift
 
-        u = descend(loss, (INSIDE * (2 * images - 1)).atanh(), recipe.steps, adam_step(recipe.rate))
+        # The loss knows no label, and features also turn away from their own when the true class gains.
+        # A step too small to survive rounding sets them off the other way.
+        ball = Ball(images, "linf", recipe.nudge)
+        start = ball.minimise(lambda x: log_odds(classifier(x), labels), int(recipe.nudge > 0), recipe.nudge)
+        u = descend(loss, (INSIDE * (2 * start - 1)).atanh(), recipe.steps, adam_step(recipe.rate))
         return (u.tanh() + 1) / 2
 
 
