@@ -28,10 +28,13 @@ if TYPE_CHECKING:
     from apt_bench.paper.experiments import run_experiment as run_experiment
     from apt_bench.paper.options import ExperimentOptions as ExperimentOptions
     from apt_bench.study.api import Study as Study
+    from apt_bench.synth.abs.assessment import assess_abs as assess_abs
+    from apt_bench.synth.abs.model import Abs as Abs
     from apt_bench.synth.options import SynthOptions as SynthOptions
     from apt_bench.synth.run import synthesize as synthesize
 
 _HOMES = {
+    "Abs": "synth.abs.model",
     "EnvironmentFailure": "benchmark.errors",
     "ExperimentOptions": "paper.options",
     "FinetuneOptions": "finetune.options",
@@ -46,6 +49,7 @@ _HOMES = {
     "SetView": "leaderboard.show.view",
     "Study": "study.api",
     "SynthOptions": "synth.options",
+    "assess_abs": "synth.abs.assessment",
     "download": "benchmark.sharing",
     "finetune_model": "finetune.run",
     "load_classifier": "benchmark.models",

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from apt_bench.cli import evaluate_options as model_flags
+from apt_bench.cli import synth_abs
 from apt_bench.cli.evaluate import paired_models
 from apt_bench.cli.generate import SeedOption
 from apt_bench.cli.options import WorkspaceOption
@@ -37,7 +38,7 @@ def _option(*flags: str, metavar: str | None = None, text: str) -> Any:
 
 Files = Annotated[
     list[Path] | None,
-    typer.Argument(metavar="[FILE]...", help="Your pictures. Default: held-out digits, or example photos."),
+    typer.Argument(metavar="FILE", help="Your pictures. Default: held-out digits, or example photos."),
 ]
 Models = Annotated[
     list[str] | None,
@@ -172,3 +173,4 @@ def _command(task: str) -> Callable[..., None]:
 
 for _task, _help in TASKS.items():
     app.command(_task, help=_help)(_command(_task))
+app.add_typer(synth_abs.app, name="abs")
