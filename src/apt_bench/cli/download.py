@@ -12,7 +12,7 @@ def command(
     source: Annotated[
         str,
         typer.Argument(
-            metavar="SOURCE", help="A release, OWNER/NAME[@REVISION], or a folder from publish --dry-run."
+            metavar="SOURCE", help="v1, OWNER/NAME[@REVISION], or a folder from publish --dry-run."
         ),
     ],
     photos: Annotated[

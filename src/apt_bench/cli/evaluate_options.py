@@ -14,7 +14,7 @@ Sets = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="SET",
-        help="A set's name or folder, a release, or OWNER/NAME[@REVISION]. Default: every set in the "
+        help="A set's name or folder, v1, or OWNER/NAME[@REVISION]. Default: every set in the "
         "workspace, else the bundled sample.",
         show_default=False,
     ),
