@@ -20,6 +20,8 @@ from apt_bench.generate.descent import Ball, Step, descend, steepest_step
 from apt_bench.synth.pictures import border
 
 PIXELS_AT_ONCE = 4 * 224**2
+SMOOTH = Image.Resampling.BILINEAR
+"""It has no negative lobes, so a mask resized with it shows every pixel that the region blends into."""
 
 Objective = Callable[[Tensor, Tensor], Tensor]
 """RGB images and each one's goal, to one loss for each."""
@@ -71,7 +73,7 @@ class Canvas:
     def shape(self) -> tuple[int, int, int]:
         return 1 if self.grey else 3, self.size, self.size
 
-    def read(self, image: Image.Image, resample: Image.Resampling = Image.Resampling.BICUBIC) -> Tensor:
+    def read(self, image: Image.Image, resample: Image.Resampling = SMOOTH) -> Tensor:
         """The whole image, stretched to the square. A digit gets the background that the model knows."""
         image = ImageOps.invert(image) if self._is_negative(image) else image
         pixels: Tensor = TF.to_tensor(
@@ -81,7 +83,7 @@ class Canvas:
 
     def region(self, mask: Image.Image) -> Tensor:
         """1 x size x size. It takes in every pixel into which resizing blends a masked one."""
-        covered = mask.convert("F").resize(self.shape[1:], Image.Resampling.BILINEAR)
+        covered = mask.convert("F").resize(self.shape[1:], SMOOTH)
         return torch.from_numpy(np.array(covered) > 0)[None]
 
     def image(self, picture: Tensor, like: Image.Image | None = None) -> Image.Image:

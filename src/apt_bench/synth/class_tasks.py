@@ -10,7 +10,7 @@ from apt_bench.synth.canvas import Canvas
 from apt_bench.synth.drawing import Drawing, Stage, read_all, regions_of
 from apt_bench.synth.efforts import effort_for
 from apt_bench.synth.inputs import Inputs
-from apt_bench.synth.methods import change_domain, gaussian_seeds, mean_fill, raise_class
+from apt_bench.synth.methods import gaussian_seeds, mean_fill, raise_class
 
 MOST_GAUSSIAN_EXAMPLES = 500
 
@@ -53,16 +53,12 @@ def translate(canvas: Canvas, inputs: Inputs) -> Drawing:
     originals = read_all(canvas, sources)
     logits = canvas.apply(canvas.classifier, originals)
     targets = inputs.labels(len(sources))
-    if domain is not None:
-        domains = torch.full((len(sources),), domain)
-    else:
-        domains = logits.argmax(1) if targets is None else best_other(logits, targets)
+    domains = logits.argmax(1) if domain is None else torch.full((len(sources),), domain)
     targets = best_other(logits, domains) if targets is None else targets
-    if (domains == targets).any():
+    if domain in targets.tolist():
         raise InputError("--from and --to name the same class. Name two.")
-    drawn = change_domain(
-        canvas, originals, domains, targets, effort_for("translate", canvas, inputs.options)
-    )
+    # Against all other classes: raised against its source alone, a 4 passes 9 and ends as a 7.
+    drawn = raise_class(canvas, originals, targets, effort_for("translate", canvas, inputs.options))
     captions = [f"{a} to {b}" for a, b in zip(inputs.names(domains), inputs.names(targets), strict=True)]
     return Drawing([Stage("Input", originals)], drawn, captions, sources)
 

@@ -23,7 +23,7 @@ class DigitNet(nn.Module):
         )
         self.head = nn.Linear(FEATURES, classes)
         # Pooling is several times as fast in this layout.
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.head(self.features(images.mean(1, keepdim=True)))

@@ -33,8 +33,9 @@ class Drawing:
     figures: dict[str, float] = field(default_factory=dict)
 
     def images(self, canvas: Canvas, pictures: Tensor) -> list[Image.Image]:
-        likes = [source.image for source in self.sources] or [None] * len(pictures)
-        return [canvas.image(picture, like) for picture, like in zip(pictures, likes, strict=True)]
+        if not self.sources:
+            return [canvas.image(picture) for picture in pictures]
+        return [canvas.image(one, source.image) for one, source in zip(pictures, self.sources, strict=True)]
 
     def results(self, canvas: Canvas) -> list[Image.Image]:
         """A changed region goes back into its source, whose size and other pixels stay as they are."""

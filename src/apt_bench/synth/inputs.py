@@ -107,8 +107,9 @@ class Inputs:
         """Pictures such as the models know, on which to measure their robustness."""
         if self.digits or self.options.images or self.classes == imagenet_classes():
             return self.examples(DIGIT_PROBES if self.digits else PHOTO_PROBES)
-        files = list(self.files.pictures[:PHOTO_PROBES])
-        return files or replace(self, classes=imagenet_classes()).examples(PHOTO_PROBES)
+        # One or two files are too few for a verdict, so the bundled photos make up the number.
+        bundled = replace(self, classes=imagenet_classes()).examples(PHOTO_PROBES)
+        return [*self.files.pictures, *bundled][:PHOTO_PROBES]
 
     def label(self, name: str | int, flag: str = "--class") -> int:
         return resolve_labels({str(name): flag}, self.classes, None, usual_base=0).indices[str(name)]

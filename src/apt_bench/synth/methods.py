@@ -21,16 +21,6 @@ def raise_class(
     return canvas.minimise(lambda x, y: -log_odds(canvas.classifier(x), y), start, labels, effort, regions)
 
 
-def change_domain(canvas: Canvas, start: Tensor, sources: Tensor, targets: Tensor, effort: Effort) -> Tensor:
-    """`raise_class`, for the classifier that knows only these two classes."""
-
-    def objective(images: Tensor, pairs: Tensor) -> Tensor:
-        source, target = canvas.classifier(images).gather(1, pairs).unbind(1)
-        return source - target
-
-    return canvas.minimise(objective, start, torch.stack([sources, targets], 1), effort)
-
-
 def match_representation(
     canvas: Canvas, representation: Representation, start: Tensor, wanted: Tensor, effort: Effort
 ) -> Tensor:

@@ -30,7 +30,7 @@ def read_picture(file: str | Path) -> Picture:
     """Transparent parts are white, unless that would hide a drawing in white."""
     with _opened(file) as image:
         flat = as_rgb(image)
-        if image.has_transparency_data and np.min(flat) == 255:
+        if image.has_transparency_data and np.asarray(flat).min() == 255:
             flat = image.convert("RGBA").getchannel("A").convert("RGB")
     return Picture(flat, Path(file).name)
 
