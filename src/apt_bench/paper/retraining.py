@@ -15,7 +15,7 @@ from apt_bench.benchmark.notes import note, worker_rank
 from apt_bench.benchmark.seen import SeenPhotos, fingerprint
 from apt_bench.finetune.options import FinetuneOptions
 from apt_bench.finetune.run import finetune_model
-from apt_bench.finetune.saving import check_trainable
+from apt_bench.finetune.suitability import check_trainable
 from apt_bench.leaderboard.cells import counted
 from apt_bench.paper.measures import Measures
 from apt_bench.paper.report import Report, Value
