@@ -15,11 +15,26 @@ from apt_bench.benchmark.imageset import ImageSet
 from apt_bench.benchmark.markup import terminal_text
 from apt_bench.benchmark.result import Result, SetReport
 from apt_bench.benchmark.scores import Estimate, Scores
+from apt_bench.benchmark.set_figures import written_figures
 from apt_bench.benchmark.workspace import SAMPLE
 from apt_bench.evaluate.evaluation import Evaluation
 
 FIGURES = ("clean_accuracy", "accuracy", "confidence_drop", "success_rate")
 NO_VALUE = "-"
+SET_LINES = {
+    "Source fooled": (
+        "success_rate",
+        "{success_rate} of {report.edited} edits; {success_after_jpeg} after JPEG, "
+        "{success_after_blur} after blur",
+    ),
+    "LPIPS": ("lpips", "{lpips}; the largest distance is {max_distance}"),
+    "Worst local change": ("local_distance", "{local_distance}; the largest is {max_local_distance}"),
+    "CLIP similarity": ("clip_similarity", "{clip_similarity}"),
+    "CLIP retention, top-1": ("clip_top1", "{clip_top1} (clean: {clip_top1_clean})"),
+    "CLIP retention, top-5": ("clip_top5", "{clip_top5} (clean: {clip_top5_clean})"),
+    "FID": ("fid", "{report.fid:.2f} at n = {report.set.n}; compare only at equal n"),
+}
+"""By title: the figure without which the line is blank, and the line."""
 
 
 def model_labels(results: Sequence[Result]) -> dict[ModelIdentity, str]:
@@ -153,28 +168,11 @@ def _percent_cell(estimate: Estimate | None) -> str:
 
 
 def _set_figures(report: SetReport) -> Iterator[str]:
-    lines = {
-        "Source fooled": (
-            "success_rate",
-            "{success_rate:.1%} of {edited} edits; {success_after_jpeg:.1%} after JPEG, "
-            "{success_after_blur:.1%} after blur",
-        ),
-        "LPIPS": ("lpips", "{lpips:.3f}; the largest distance is {max_distance:.3f}"),
-        "Worst local change": (
-            "local_distance",
-            "{local_distance:.3f}; the largest is {max_local_distance:.3f}",
-        ),
-        "CLIP similarity": ("clip_similarity", "{clip_similarity:.3f}"),
-        "CLIP retention, top-1": ("clip_top1", "{clip_top1:.1%} (clean: {clip_top1_clean:.1%})"),
-        "CLIP retention, top-5": ("clip_top5", "{clip_top5:.1%} (clean: {clip_top5_clean:.1%})"),
-        "FID": ("fid", "{fid:.2f} at n = {set.n}; compare only at equal n"),
-    }
-    figures = dict(report)
-    for title, (figure, template) in lines.items():
-        known = figures[figure] is not None
+    written = written_figures(report)
+    for title, (figure, template) in SET_LINES.items():
         text = (
-            template.format(**figures)
-            if known
+            template.format(report=report, **written)
+            if figure in written
             else f"{NO_VALUE} ({report.blank.get(figure, 'not measured')})"
         )
         yield f"{title:<23}{text}"

@@ -1,35 +1,9 @@
 """The table of sets: how strong each set's edits are, and how well they keep the photo."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
+from apt_bench.benchmark.set_figures import FIGURES, Figure
 from apt_bench.leaderboard.board import Board, ScoredSet
-from apt_bench.leaderboard.cells import BLANK, Cell, Column, Table, percent
+from apt_bench.leaderboard.cells import BLANK, Cell, Column, Table
 
-
-class Figure(NamedTuple):
-    title: str
-    field: str
-    """Of `SetReport`."""
-    write: Callable[[float], str]
-
-
-FIGURES = (
-    Figure("Edited photos", "edited", "{:,}".format),
-    Figure("Success on the source, %", "success_rate", percent),
-    Figure("Success after JPEG, %", "success_after_jpeg", percent),
-    Figure("Success after blur, %", "success_after_blur", percent),
-    Figure("LPIPS, mean", "lpips", "{:.3f}".format),
-    Figure("Distance, largest", "max_distance", "{:.3f}".format),
-    Figure("Worst local change, mean", "local_distance", "{:.3f}".format),
-    Figure("Worst local change, largest", "max_local_distance", "{:.3f}".format),
-    Figure("FID", "fid", "{:z.1f}".format),
-    Figure("CLIP similarity", "clip_similarity", "{:.3f}".format),
-    Figure("CLIP top-1, edits, %", "clip_top1", percent),
-    Figure("CLIP top-1, clean, %", "clip_top1_clean", percent),
-    Figure("CLIP top-5, edits, %", "clip_top5", percent),
-    Figure("CLIP top-5, clean, %", "clip_top5_clean", percent),
-)
 NOTE = (
     "JPEG is at quality 30 and the blur has a sigma of 1 px. The worst local change is the highest LPIPS of "
     "any 32 px window of an edit. FID compares only at equal n. CLIP's accuracy is a lower bound on class "
@@ -44,7 +18,7 @@ def sets_table(board: Board) -> Table:
         [Cell("Recipe"), *(Cell(scored.info.recipe_name) for scored in sets)],
         [Cell("Digest"), *(Cell(scored.info.digest[:8]) for scored in sets)],
         [Cell("Photos"), *(Cell(f"{scored.info.n:,}") for scored in sets)],
-        *([Cell(figure.title), *(_cell(scored, figure) for scored in sets)] for figure in FIGURES),
+        *([Cell(figure.board_title), *(_cell(scored, figure) for scored in sets)] for figure in FIGURES),
     ]
     columns = [Column("Set", numeric=False), *(Column(scored.label) for scored in sets)]
     caption = "How strong each set's edits are, and how well they keep the photo."
@@ -72,14 +46,15 @@ def _cell(scored: ScoredSet, figure: Figure) -> Cell:
     value = figure_value(scored, figure)
     if value is None:
         return Cell(BLANK)
-    return Cell(figure.write(value), f"n = {scored.info.n:,}" if figure.field == "fid" else "")
+    text = format(value, figure.style).removesuffix("%")  # the title has the sign
+    return Cell(text, f"n = {scored.info.n:,}" if figure.field == "fid" else "")
 
 
 def _blank_notes(sets: list[ScoredSet]) -> list[str]:
     labels: dict[tuple[str, str], list[str]] = {}
     for scored in sets:
         for reason, figures in blank_reasons(scored).items():
-            titles = dict.fromkeys(figure.title.split(",")[0] for figure in figures)
+            titles = dict.fromkeys(figure.board_title.split(",")[0] for figure in figures)
             what = "Every figure" if len(figures) == len(FIGURES) else ", ".join(titles)
             labels.setdefault((what, reason), []).append(scored.label)
     return [f"{BLANK} {what} of {', '.join(names)}: {reason}." for (what, reason), names in labels.items()]

@@ -7,6 +7,7 @@ from apt_bench.benchmark.identity import ModelIdentity
 from apt_bench.benchmark.manifest import Manifest, Network
 from apt_bench.benchmark.markup import markdown_text
 from apt_bench.benchmark.result import SetReport
+from apt_bench.benchmark.set_figures import FIGURES, written_figures
 from apt_bench.benchmark.sharing.addresses import is_web_address
 from apt_bench.benchmark.sharing.packing import Credits, Package
 from apt_bench.benchmark.sharing.repository import Entry
@@ -33,21 +34,6 @@ FORMS = {
         "it fetches from `original_url` or reads from `--photos DIR`. A patch shows the outlines of its "
         "photo, so the photo's licence applies to it."
     ),
-}
-METRICS = {
-    "success_rate": ("Success rate on the source model", ".1%"),
-    "success_after_jpeg": ("Success rate after JPEG at quality 30", ".1%"),
-    "success_after_blur": ("Success rate after blur", ".1%"),
-    "lpips": ("Mean LPIPS", ".3f"),
-    "max_distance": ("Largest distance", ".3f"),
-    "local_distance": ("Mean of the worst local change", ".3f"),
-    "max_local_distance": ("Largest local change", ".3f"),
-    "fid": ("FID, over {n} pairs", ".1f"),
-    "clip_similarity": ("CLIP similarity", ".3f"),
-    "clip_top1": ("CLIP top-1, edited", ".1%"),
-    "clip_top1_clean": ("CLIP top-1, clean", ".1%"),
-    "clip_top5": ("CLIP top-5, edited", ".1%"),
-    "clip_top5_clean": ("CLIP top-5, clean", ".1%"),
 }
 
 
@@ -99,10 +85,11 @@ def _recipe(manifest: Manifest) -> str:
 
 
 def _metrics(report: SetReport) -> str:
+    written = written_figures(report)
     rows = [
-        (title.format(n=report.set.n), "not measured" if value is None else format(value, style))
-        for field, (title, style) in METRICS.items()
-        for value in [getattr(report, field)]
+        (figure.card_title.format(n=report.set.n), written.get(figure.field, "not measured"))
+        for figure in FIGURES
+        if figure.card_title
     ]
     return _table("Metric", rows + [(f"Network for {use}", name) for use, name in report.networks.items()])
 
