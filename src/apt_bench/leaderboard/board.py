@@ -74,7 +74,7 @@ def read_board(store: ResultStore, committed: ResultStore | None = None, only: S
             by_model[key] = entry
 
     reports = _fullest_reports([*store.reports(), *(committed.reports() if committed else [])])
-    labels = _distinct({digest: (info.name, digest[:8], digest) for digest, info in infos.items()})
+    labels = set_labels(infos.values())
     sets = [ScoredSet(infos[d], labels[d], rows[d][0], reports.get(d), entries[d]) for d in infos]
     sets = sorted(_chosen(sets, only), key=lambda scored: scored.label)
     released = {s.info.digest for s in sets if store.report_path(s.info).parent.name in shared}
@@ -143,6 +143,11 @@ def _extends(later: ScoredSet, earlier: ScoredSet) -> bool:
     """As `generate` does with a larger `--limit`: the same set in all but its photos, which are more."""
     resized = earlier.info.model_copy(update={"digest": later.info.digest, "n": later.info.n})
     return resized == later.info and set(earlier.ids) < set(later.ids)
+
+
+def set_labels(infos: Iterable[SetInfo]) -> dict[str, str]:
+    """By digest: each set's name, with the start of its digest where several share the name."""
+    return _distinct({info.digest: (info.name, info.digest[:8], info.digest) for info in infos})
 
 
 def _model_labels(sets: list[ScoredSet]) -> dict[ModelKey, str]:

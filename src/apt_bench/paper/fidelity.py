@@ -14,6 +14,7 @@ from apt_bench.evaluate.fid import Inception
 from apt_bench.evaluate.reference import Reference
 from apt_bench.evaluate.report import MIN_FID_PAIRS
 from apt_bench.evaluate.sets import choose_sets
+from apt_bench.leaderboard.board import set_labels
 from apt_bench.paper.options import ExperimentOptions
 from apt_bench.paper.report import Report, Value
 from apt_bench.paper.runner import Runner
@@ -48,10 +49,10 @@ def fidelity(runner: Runner, variants: Sequence[Variant], report: Report) -> Rep
 def fidelity_of_sets(options: ExperimentOptions, report: Report) -> Report:
     sets = choose_sets(options.sets, Workspace.at(options.workspace))
     references = [_reference(image_set, options) for image_set in sets]
-    distributions, names = _distributions(options, report), [image_set.name for image_set in sets]
+    distributions = _distributions(options, report)
+    labels = set_labels(image_set.manifest.info for image_set in sets)
     for image_set, reference in zip(sets, references, strict=True):
-        name = image_set.name + f" ({image_set.manifest.digest[:8]})" * (names.count(image_set.name) > 1)
-        report.rows[name] = (
+        report.rows[labels[image_set.manifest.digest]] = (
             _blank(distributions)
             if isinstance(distributions, str)
             else _row(image_set, reference, distributions)
