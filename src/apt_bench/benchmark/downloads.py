@@ -2,16 +2,11 @@
 
 from pathlib import Path
 
-import httpx2
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import (
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RemoteEntryNotFoundError,
-    RepositoryNotFoundError,
-)
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from apt_bench.benchmark.errors import EnvironmentFailure, InputError
+from apt_bench.benchmark.hub_errors import ABSENT, UNREACHABLE
 
 
 def model_file(repository: str, filename: str) -> Path:
@@ -25,9 +20,9 @@ def model_file(repository: str, filename: str) -> Path:
             return Path(hf_hub_download(repository, filename, local_files_only=True))
         except LocalEntryNotFoundError:
             return Path(hf_hub_download(repository, filename))
-    except (HFValidationError, RepositoryNotFoundError, RemoteEntryNotFoundError):
+    except ABSENT:
         raise InputError(f"{repository} is not a folder or a Hub repository with {filename}.") from None
-    except (LocalEntryNotFoundError, httpx2.HTTPError) as error:
+    except UNREACHABLE as error:
         raise EnvironmentFailure(
             f"Could not download {filename} of {repository} from the Hub. Check the connection and try again."
         ) from error

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from urllib.error import URLError
 
 import httpx2
 from huggingface_hub import errors, get_token
@@ -9,6 +10,14 @@ from huggingface_hub import errors, get_token
 from apt_bench.benchmark.errors import EnvironmentFailure, InputError
 
 LOG_IN = "Run `hf auth login` or set HF_TOKEN"
+ABSENT = (
+    errors.HFValidationError,
+    errors.RepositoryNotFoundError,
+    errors.RevisionNotFoundError,
+    errors.RemoteEntryNotFoundError,
+)
+UNREACHABLE = (errors.LocalEntryNotFoundError, httpx2.HTTPError, URLError, ConnectionError, TimeoutError)
+"""Test for `ABSENT` first: the Hub's refusals are HTTP errors too."""
 
 
 @contextmanager
@@ -31,8 +40,7 @@ def hub_errors(repository: str) -> Iterator[None]:
                 raise _refusal(cause, repository) from error
         if isinstance(error, errors.HFValidationError):
             raise InputError(f"{repository!r} is not a valid Hub repository. Write OWNER/NAME.") from error
-        unreachable = (httpx2.HTTPError, ConnectionError, TimeoutError, errors.LocalEntryNotFoundError)
-        if any(isinstance(cause, (*unreachable, errors.XetDownloadError)) for cause in causes):
+        if any(isinstance(cause, (*UNREACHABLE, errors.XetDownloadError)) for cause in causes):
             raise EnvironmentFailure(
                 f"Could not reach the Hub for {repository} ({type(error).__name__}). Check the connection, "
                 "HF_ENDPOINT and HF_HUB_OFFLINE, and run the same command again."

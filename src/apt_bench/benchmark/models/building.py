@@ -6,24 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
-from urllib.error import URLError
 
-import httpx2
 import torch
-from huggingface_hub import errors as hub
 from huggingface_hub import try_to_load_from_cache
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from apt_bench.benchmark.errors import EnvironmentFailure, InputError
+from apt_bench.benchmark.hub_errors import ABSENT, UNREACHABLE
 
-_ABSENT = (
-    hub.HFValidationError,
-    hub.RepositoryNotFoundError,
-    hub.RevisionNotFoundError,
-    hub.RemoteEntryNotFoundError,
-)
-_UNREACHABLE = (hub.LocalEntryNotFoundError, httpx2.HTTPError, URLError, ConnectionError, TimeoutError)
 _RANDOM_FILLS = {nn.init.uniform_, nn.init.normal_, nn.init.kaiming_uniform_, Tensor.uniform_, Tensor.normal_}
 
 
@@ -62,12 +53,12 @@ def failures_explained(doing: str) -> Iterator[None]:
         raise
     except Exception as error:
         causes = list(_causes(error))
-        if any(isinstance(cause, _ABSENT) for cause in causes):
+        if any(isinstance(cause, ABSENT) for cause in causes):
             raise InputError(
                 f"Could not {doing}: the Hub has no such model, or you have no access to it. "
                 "Check the name; for a private or gated model, run `hf auth login`."
             ) from error
-        if any(isinstance(cause, _UNREACHABLE) for cause in causes):
+        if any(isinstance(cause, UNREACHABLE) for cause in causes):
             raise EnvironmentFailure(
                 f"Could not {doing}: the download failed. Check the connection and try again."
             ) from error
