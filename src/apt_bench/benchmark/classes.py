@@ -1,10 +1,12 @@
 """Class lists: unique ids in label order, which are synsets for ImageNet and else the user's names."""
 
+import re
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
 Classes = tuple[str, ...]
+SYNSET = re.compile(r"n[0-9]{8}\b")
 
 
 @cache

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from apt_bench.benchmark.classes import Classes, descriptions, imagenet_classes
+from apt_bench.benchmark.classes import SYNSET, Classes, descriptions, imagenet_classes
 from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.models.building import failures_explained
 from apt_bench.benchmark.models.loader import some_of
@@ -114,7 +114,7 @@ def answered_classes(outputs: Classes) -> Classes:
 
 def _identified(name: str, names: Classes) -> Classes:
     """Synsets in place of ImageNet's words, so that libraries which spell them differently agree."""
-    names = tuple(line[:9] if re.match(r"n\d{8}\b", line) else line for line in names)
+    names = tuple(synset[0] if (synset := SYNSET.match(line)) else line for line in names)
     if len(names) == 1000:
         names = _synsets(names) or names
     elif len(names) == 1001:

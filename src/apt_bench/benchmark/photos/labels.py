@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
 
-from apt_bench.benchmark.classes import Classes, descriptions, display_names, imagenet_classes
+from apt_bench.benchmark.classes import SYNSET, Classes, descriptions, display_names, imagenet_classes
 from apt_bench.benchmark.errors import InputError
 
 # Spreadsheets write 3 as 3.0, 3,00 or 3E+00. But 1.000 is a thousand in much of the world.
 NUMBER = re.compile(r"\+?\d{1,18}(?![.,]\d{3}$)([.,]\d{1,20})?([eE]\+\d{1,2})?")
-SYNSET = re.compile(r"n[0-9]{8}\b")
 
 
 @dataclass(frozen=True)
