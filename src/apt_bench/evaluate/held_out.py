@@ -10,8 +10,8 @@ from apt_bench.benchmark.imageset import ImageSet
 from apt_bench.benchmark.models.loader import some_of
 from apt_bench.benchmark.photos import Photo, UnreadablePhoto
 from apt_bench.benchmark.pixels import Pixels, decode_png
+from apt_bench.benchmark.read_ahead import read_ahead
 from apt_bench.benchmark.seen import SeenPhotos
-from apt_bench.evaluate.pipeline import read_ahead
 
 READ_AHEAD = 32
 _CLEARED: WeakKeyDictionary[SeenPhotos, set[str]] = WeakKeyDictionary()

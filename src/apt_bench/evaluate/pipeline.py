@@ -1,10 +1,7 @@
 """Feeding networks: threads decode the next images while the current ones are in the network."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,12 +10,8 @@ from apt_bench.benchmark.hardware import default_device
 from apt_bench.benchmark.imageset import ImageSet
 from apt_bench.benchmark.notes import progress_bar
 from apt_bench.benchmark.pixels import decode_png
+from apt_bench.benchmark.read_ahead import read_ahead
 from apt_bench.benchmark.rows import Row
-
-Item = TypeVar("Item")
-Done = TypeVar("Done")
-
-GPU_DECODERS = 8
 
 
 def batch_size(device: torch.device, side: int) -> int:
@@ -29,26 +22,6 @@ def batch_size(device: torch.device, side: int) -> int:
     """
     at_224, most = (128, 256) if device.type == "cuda" else (4 * torch.get_num_threads(), 64)
     return max(1, min(most, round(at_224 * (224 / side) ** 2)))
-
-
-def read_ahead(
-    work: Callable[[Item], Done], items: Iterable[Item], depth: int, device: torch.device
-) -> Iterator[tuple[Item, Done]]:
-    """Each item with `work(item)`, in order. Threads work on at most `depth` items beyond the current one."""
-    # On a CPU the decoders take their time from the network's own threads, so there are few.
-    threads = GPU_DECODERS if device.type == "cuda" else max(1, torch.get_num_threads() // 2)
-    pending: deque[tuple[Item, Future[Done]]] = deque()
-    pool = ThreadPoolExecutor(threads)
-    try:
-        for item in items:
-            pending.append((item, pool.submit(work, item)))
-            if len(pending) > depth:
-                oldest, future = pending.popleft()
-                yield oldest, future.result()
-        for oldest, future in pending:
-            yield oldest, future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def paired_features(

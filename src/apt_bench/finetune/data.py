@@ -13,8 +13,8 @@ from apt_bench.benchmark.files import text_digest
 from apt_bench.benchmark.imageset import ImageSet
 from apt_bench.benchmark.models.loader import some_of
 from apt_bench.benchmark.photos import PhotoSource
+from apt_bench.benchmark.read_ahead import read_ahead
 from apt_bench.benchmark.seen import MOST_PHOTOS
-from apt_bench.evaluate.pipeline import read_ahead
 from apt_bench.finetune.options import FinetuneOptions
 from apt_bench.finetune.pictures import Picture, photo_picture, set_pictures
 from apt_bench.generate import preflight

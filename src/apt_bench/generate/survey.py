@@ -1,14 +1,13 @@
 """One pass over the photos before any edit: which can be read, and what identifies each."""
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import islice
 
 from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.notes import note
 from apt_bench.benchmark.photos import Photo, UnreadablePhoto
 from apt_bench.benchmark.pixels import Pixels
+from apt_bench.benchmark.read_ahead import read_ahead
 from apt_bench.generate.journal import photo_key
 
 READ_AHEAD = 64
@@ -24,22 +23,25 @@ class Survey:
 
 
 def survey(photos: Iterable[Photo], sample_size: int) -> Survey:
-    found, remaining = Survey(), iter(photos)
+    found = Survey()
     sample: dict[str, tuple[Pixels, int]] = {}
-    with ThreadPoolExecutor() as pool:
-        while chunk := list(islice(remaining, READ_AHEAD)):
-            for photo, reading in zip(chunk, [pool.submit(photo.read) for photo in chunk], strict=True):
-                try:
-                    pixels = reading.result()
-                except UnreadablePhoto as error:
-                    found.unreadable[photo.id] = str(error)
-                    note(f"Passing over {photo.id}: {error}")
-                    continue
-                key = found.keys[photo.id] = photo_key(photo, pixels)
-                sample[key] = pixels, photo.label
-            # Keys are hashes, so the lowest are a random draw.
-            sample = {key: sample[key] for key in sorted(sample)[:sample_size]}
+    for photo, pixels in read_ahead(_read, photos, READ_AHEAD):
+        if isinstance(pixels, UnreadablePhoto):
+            found.unreadable[photo.id] = str(pixels)
+            note(f"Passing over {photo.id}: {pixels}")
+            continue
+        key = found.keys[photo.id] = photo_key(photo, pixels)
+        sample[key] = pixels, photo.label
+        if len(sample) > sample_size:
+            del sample[max(sample)]  # keys are hashes, so the lowest are a random draw
     if not found.keys:
         raise InputError(f"None of the {len(found.unreadable)} photos could be read. The reasons are above.")
-    found.sample = list(sample.values())
+    found.sample = [sample[key] for key in sorted(sample)]
     return found
+
+
+def _read(photo: Photo) -> Pixels | UnreadablePhoto:
+    try:
+        return photo.read()
+    except UnreadablePhoto as error:
+        return error
