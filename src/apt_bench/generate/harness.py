@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from itertools import islice
 
 import torch
 
 from apt_bench.benchmark.classifier import Classifier
+from apt_bench.benchmark.distance import Distance
 from apt_bench.benchmark.errors import EnvironmentFailure
 from apt_bench.benchmark.files import text_digest
 from apt_bench.benchmark.notes import note, progress_bar, worker_rank
@@ -29,16 +29,22 @@ def photo_seed(seed: int, photo_id: str) -> int:
     return int(text_digest(seed, photo_id)[:15], 16)
 
 
-@dataclass
 class Harness:
-    attack: Attack[Recipe]
-    attacked: Classifier
-    """The copy of the judge's classifier that the attack differentiates."""
-    judge: Judge
-    batcher: Batcher
-    seed: int
-    diverged: dict[str, str] = field(default_factory=dict)
-    """Why each of these photos has no row, by id. As `resisted`, they would flatter the model."""
+    def __init__(
+        self,
+        attack: Attack[Recipe],
+        classifier: Classifier,
+        attacked: Classifier,
+        distance: Distance,
+        seed: int,
+        batch_size: int | None = None,
+    ) -> None:
+        """`classifier` judges the edits, and `attacked` is the copy of it that the attack differentiates."""
+        self.attack, self.attacked, self.seed = attack, attacked, seed
+        self.judge = Judge(classifier, distance.on(classifier.device), attack.budget)
+        self.batcher = Batcher(classifier.device, batch_size)
+        self.diverged: dict[str, str] = {}
+        """Why each of these photos has no row, by id. As `resisted`, they would flatter the model."""
 
     def fill(self, journal: Journal, photos: Iterable[Photo], keys: Mapping[str, str]) -> None:
         """Returns once the journal has a row for each key but the diverged, made here or by other workers."""

@@ -22,10 +22,8 @@ from apt_bench.generate.assemble import assemble, tuning_precision
 from apt_bench.generate.attack import Attack
 from apt_bench.generate.baselines.samples import blank_photos, samples_for
 from apt_bench.generate.baselines.song import Song
-from apt_bench.generate.batching import Batcher
 from apt_bench.generate.harness import Harness
 from apt_bench.generate.journal import Journal
-from apt_bench.generate.judge import Judge
 from apt_bench.generate.keys import Recipe
 from apt_bench.generate.recipe import RecipeSource, load_recipe, recipe_name
 from apt_bench.generate.survey import survey
@@ -104,8 +102,7 @@ def make_set(
         attacked = classifier.optimized(tuning_precision(chosen, device))
         preflight.check_gradient(attacked)
         _announce(attack, attacked, len(found.keys) - journal.count())
-        judge = Judge(classifier, distance.on(device), attack.budget)
-        harness = Harness(attack, attacked, judge, Batcher(device, batch_size), seed)
+        harness = Harness(attack, classifier, attacked, distance, seed, batch_size)
         harness.fill(journal, source, found.keys)
         return journal.finish(
             found.unreadable | harness.diverged, {found.keys[id_] for id_ in harness.diverged}

@@ -15,10 +15,8 @@ from apt_bench.benchmark.photos import open_photos
 from apt_bench.benchmark.pixels import SIZE
 from apt_bench.generate.apt import Apt
 from apt_bench.generate.assemble import tuning_precision
-from apt_bench.generate.batching import Batcher
 from apt_bench.generate.generators.vae import VaeGenerator, load_autoencoder
 from apt_bench.generate.harness import Harness
-from apt_bench.generate.judge import Judge
 from apt_bench.generate.keys import AptRecipe
 from apt_bench.generate.recipe import load_recipe
 
@@ -49,8 +47,7 @@ def edit_speed(classifier: Classifier, count: int, pretrained: bool) -> EditSpee
     precision, distance = tuning_precision(recipe, device), load_distance(pretrained)
     generator = VaeGenerator(autoencoder, recipe.generator, device, DTYPES[precision])
     attack = Apt("apt", recipe, generator, distance.on(device, DTYPES[precision]))
-    judge = Judge(classifier, distance.on(device), attack.budget)
-    harness = Harness(attack, classifier.optimized(precision), judge, Batcher(device), seed=0)
+    harness = Harness(attack, classifier, classifier.optimized(precision), distance, seed=0)
     # Labelled by the model itself, so that none is skipped.
     bundled = [
         replace(p, label=classifier.predict([p.read()])[0]) for p in open_photos(None, classifier.classes)
