@@ -13,12 +13,13 @@ from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.imageset import ImageSet, write_set
 from apt_bench.benchmark.models import ModelOptions
 from apt_bench.benchmark.pixels import decode_png, encode_png
+from apt_bench.benchmark.read_ahead import read_ahead
 from apt_bench.benchmark.result import Result
 from apt_bench.benchmark.scores import Scores
+from apt_bench.benchmark.selection import RowCursor, rows_at
 from apt_bench.evaluate.job import PROBE_ROWS, Job
-from apt_bench.evaluate.pipeline import batch_size, read_ahead
+from apt_bench.evaluate.pipeline import batch_size
 from apt_bench.evaluate.scoring import score
-from apt_bench.evaluate.sets import RowCursor
 from apt_bench.evaluate.speed import plain_loop, scoring_speed, synthetic_set
 
 OPTIONS = ModelOptions(classes=tiny.CLASSES, preprocess=tiny.PREPROCESSING)
@@ -204,6 +205,7 @@ def test_reading_ahead_keeps_the_order_and_its_bound(count, depth):
 def test_rows_are_found_by_position_across_shards(large):
     cursor, positions = RowCursor(large), [0, 1, 49, 50, 119, 3, 3, 100]
     assert [cursor[index].id for index in positions] == [f"photo-{index}" for index in positions]
+    assert rows_at(large, positions) == [cursor[index] for index in positions]
 
 
 def test_batches_are_small_on_a_cpu_and_large_on_a_gpu(monkeypatch):

@@ -20,9 +20,9 @@ from apt_bench.benchmark.notes import note
 from apt_bench.benchmark.records import StoredRecord, package_versions
 from apt_bench.benchmark.result import Result
 from apt_bench.benchmark.rows import Row
+from apt_bench.benchmark.selection import RowCursor
 from apt_bench.benchmark.workspace import ResultStore
 from apt_bench.evaluate.answering import AnsweredRows, Answerer
-from apt_bench.evaluate.sets import RowCursor
 
 PROBE_ROWS = 4
 

@@ -1,14 +1,11 @@
-"""Finding the sets to score, and reading chosen rows of one."""
+"""Finding the sets to score."""
 
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator
-from itertools import accumulate, islice
+from collections.abc import Iterable
 from pathlib import Path
 
-from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.imageset import ImageSet
 from apt_bench.benchmark.notes import note
-from apt_bench.benchmark.rows import Row
+from apt_bench.benchmark.selection import miscounted
 from apt_bench.benchmark.sharing import fetch_sets
 from apt_bench.benchmark.workspace import SAMPLE, Workspace
 
@@ -34,7 +31,7 @@ def choose_sets(sources: SetSource | Iterable[SetSource] | None, workspace: Work
         for shard in image_set.manifest.shards:
             image_set.checked_path(shard)
         if sum(shard.rows for shard in image_set.manifest.shards) != len(image_set):
-            raise _miscounted(image_set)
+            raise miscounted(image_set)
     return distinct(sets)
 
 
@@ -46,31 +43,3 @@ def distinct(sets: Iterable[ImageSet]) -> list[ImageSet]:
         if first.name != image_set.name:
             note(f"{image_set.name} holds the same rows as {first.name}, and is scored under that name.")
     return list(by_digest.values())
-
-
-class RowCursor:
-    """Rows by position. Moving forwards reads each shard at most once, and never one that is passed over."""
-
-    def __init__(self, image_set: ImageSet) -> None:
-        self._set = image_set
-        self._starts = [0, *accumulate(shard.rows for shard in image_set.manifest.shards)]
-        self._rows: Iterator[Row] = iter(())
-        self._ahead = range(0)
-
-    def __getitem__(self, index: int) -> Row:
-        if index not in self._ahead:
-            number = bisect_right(self._starts, index) - 1
-            self._rows = self._set.shard_rows(self._set.manifest.shards[number])
-            self._ahead = range(self._starts[number], self._starts[number + 1])
-        row = next(islice(self._rows, index - self._ahead.start, None), None)
-        if row is None:
-            raise _miscounted(self._set)
-        self._ahead = range(index + 1, self._ahead.stop)
-        return row
-
-
-def _miscounted(image_set: ImageSet) -> InputError:
-    return InputError(
-        f"The shards in {image_set.folder} do not hold the {len(image_set)} rows that its manifest lists. "
-        "Download or generate the set again."
-    )

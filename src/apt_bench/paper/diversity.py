@@ -10,9 +10,9 @@ from apt_bench.benchmark.hardware import computing_in, default_device
 from apt_bench.benchmark.imageset import ImageSet
 from apt_bench.benchmark.pixels import decode_png
 from apt_bench.benchmark.rows import Row
+from apt_bench.benchmark.selection import column_values
 from apt_bench.evaluate.edit_figures import NO_EDITS
 from apt_bench.generate.judge import to_tensor
-from apt_bench.leaderboard.selection import column_values
 from apt_bench.paper.report import Report, Value
 from apt_bench.paper.runner import Runner
 from apt_bench.paper.variants import Variant

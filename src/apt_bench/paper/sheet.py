@@ -8,9 +8,9 @@ from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.imageset import ImageSet
 from apt_bench.benchmark.pixels import decode_png
 from apt_bench.benchmark.rows import Row
+from apt_bench.benchmark.selection import column_values, rows_at
 from apt_bench.leaderboard.cells import percent
 from apt_bench.leaderboard.credit import Credit
-from apt_bench.leaderboard.selection import column_values, rows_at
 from apt_bench.leaderboard.show.failures import Outcome, class_names
 from apt_bench.leaderboard.show.picture import INK, RIGHT, WRONG, difference
 from apt_bench.paper.measures import Measures

@@ -11,9 +11,9 @@ from apt_bench.benchmark.imageset import ImageSet
 from apt_bench.benchmark.notes import note
 from apt_bench.benchmark.pixels import decode_png, pixel_digest
 from apt_bench.benchmark.rows import Row
+from apt_bench.benchmark.selection import column_values, rows_at
 from apt_bench.leaderboard.cells import counted
 from apt_bench.leaderboard.credit import declares_licence
-from apt_bench.leaderboard.selection import column_values, rows_at
 from apt_bench.study.key import REAL, StudiedSet
 
 FEWEST_PHOTOS = 4

@@ -15,10 +15,10 @@ from apt_bench.benchmark.files import atomic_writer
 from apt_bench.benchmark.imageset import ImageSet
 from apt_bench.benchmark.markup import terminal_text
 from apt_bench.benchmark.result import Result
+from apt_bench.benchmark.selection import column_values, rows_at
 from apt_bench.benchmark.workspace import COMMITTED, Workspace
 from apt_bench.leaderboard.cells import counted, percent
 from apt_bench.leaderboard.entries import ModelKey, model_key
-from apt_bench.leaderboard.selection import column_values, rows_at
 from apt_bench.leaderboard.show.failures import (
     Outcome,
     class_names,

@@ -12,10 +12,10 @@ from apt_bench.benchmark.classes import display_names
 from apt_bench.benchmark.imageset import ImageSet
 from apt_bench.benchmark.notes import note
 from apt_bench.benchmark.pixels import decode_png
+from apt_bench.benchmark.selection import column_values, rows_at
 from apt_bench.leaderboard.board import Board, ScoredSet
 from apt_bench.leaderboard.credit import Credit, declares_licence
 from apt_bench.leaderboard.entries import model_key
-from apt_bench.leaderboard.selection import column_values, rows_at
 
 
 @dataclass(frozen=True)
