@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -19,8 +19,6 @@ MARGIN, GAP, HEADER = 28, 6, 70
 CARD_WIDTH, CARD_HEIGHT = 3 * SIZE + 2 * GAP, SIZE + 96
 MOST_CARDS_IN_ONE_COLUMN = 3
 INK, MUTED, RIGHT, WRONG = "#17202c", "#566173", "#1b6e3c", "#b3261e"
-# Pillow's own font lacks the accented letters that authors' names have.
-SYSTEM_FONTS = ("DejaVuSans.ttf", "LiberationSans-Regular.ttf", "Arial.ttf", "arial.ttf")
 LONGEST_TEXT = 300
 
 
@@ -89,8 +87,8 @@ def write_line(
 
 
 @cache
-def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    for name in SYSTEM_FONTS:
-        with suppress(OSError):
-            return ImageFont.truetype(name, size)
-    return ImageFont.load_default(size)
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    """Pillow's own font lacks the accented letters that authors' names have."""
+    from matplotlib import get_data_path  # slow to import
+
+    return ImageFont.truetype(Path(get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)
