@@ -292,6 +292,15 @@ def test_transformers_never_adds_a_random_head_or_guesses_a_processor(tmp_path):
         load_classifier(f"transformers:{tmp_path}")
 
 
+def test_transformers_shows_no_bar_for_our_load_and_still_does_for_the_callers(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("transformers.utils.logging._tqdm_active", True)
+    model = save_transformers_model(tmp_path)
+    load_classifier(f"transformers:{tmp_path}", ModelOptions(preprocess=tiny.PREPROCESSING))
+    assert "Loading weights" not in capsys.readouterr().err
+    type(model).from_pretrained(tmp_path)
+    assert "Loading weights" in capsys.readouterr().err
+
+
 def test_a_timm_name_imports_no_other_model_library():
     code = (
         "import sys, apt_bench.benchmark.models.from_timm;"

@@ -19,6 +19,7 @@ from apt_bench.benchmark.models.from_folder import RECORD_FILE, TunedModel
 from apt_bench.benchmark.models.matching import SelectedOutputs
 from apt_bench.benchmark.models.probing import Adapted
 from apt_bench.benchmark.models.provenance import HEADER_KEY, WEIGHTS_FILE
+from apt_bench.benchmark.models.transformers_bars import without_transformers_bars
 from apt_bench.benchmark.pixels import SIZE
 from apt_bench.benchmark.seen import SeenPhotos
 from apt_bench.finetune.suitability import WRAP_IT
@@ -97,7 +98,8 @@ def _save_for_timm(network: nn.Module, classifier: Classifier, outputs: Classes,
 
 def _save_for_transformers(network: Any, transform: Any, folder: Path) -> dict[str, Tensor]:
     """Returns the weights under the names that the library gives them on disk."""
-    network.save_pretrained(folder)
+    with without_transformers_bars():
+        network.save_pretrained(folder)
     if transform:
         transform.processor.save_pretrained(folder)
     return safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes())

@@ -16,6 +16,7 @@ from apt_bench.benchmark.models.checkpoints import read_checkpoint
 from apt_bench.benchmark.models.class_lists import output_classes
 from apt_bench.benchmark.models.loader import Declared, Loaded, short_name, some_of
 from apt_bench.benchmark.models.preprocessing import Steps, square_side
+from apt_bench.benchmark.models.transformers_bars import without_transformers_bars
 from apt_bench.benchmark.origin import Origin
 from apt_bench.benchmark.pixels import SIZE
 
@@ -50,7 +51,7 @@ class Transform:
 def load(target: str, declared: Declared) -> Loaded:
     name, location, options = _locate(target)
     local = Path(location).is_dir()
-    with failures_explained(f"load {name}"):
+    with failures_explained(f"load {name}"), without_transformers_bars():
         config = AutoConfig.from_pretrained(location, **options)
         architectures = config.architectures or []
         if architectures and not any("ImageClassification" in kind for kind in architectures):

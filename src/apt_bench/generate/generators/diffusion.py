@@ -15,6 +15,7 @@ from apt_bench.benchmark.classifier import weights_digest
 from apt_bench.benchmark.errors import EnvironmentFailure, InputError
 from apt_bench.benchmark.hardware import computing_in
 from apt_bench.benchmark.manifest import Network
+from apt_bench.benchmark.models.transformers_bars import without_transformers_bars
 from apt_bench.generate.generators.protocol import Pivots, Weights, normal_rows, split_by_photo, step_towards
 
 SCHEDULE_STEPS = 50
@@ -25,14 +26,15 @@ def load_pipeline(source: str) -> Any:
     from diffusers import StableDiffusionPipeline
 
     try:
-        return StableDiffusionPipeline.from_pretrained(
-            source,
-            use_safetensors=True,
-            low_cpu_mem_usage=False,
-            safety_checker=None,
-            feature_extractor=None,
-            requires_safety_checker=False,
-        )
+        with without_transformers_bars():
+            return StableDiffusionPipeline.from_pretrained(
+                source,
+                use_safetensors=True,
+                low_cpu_mem_usage=False,
+                safety_checker=None,
+                feature_extractor=None,
+                requires_safety_checker=False,
+            )
     except (OSError, ValueError) as error:
         failure = InputError if Path(source).exists() or isinstance(error, ValueError) else EnvironmentFailure
         raise failure(
