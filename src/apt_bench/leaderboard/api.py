@@ -14,6 +14,7 @@ from apt_bench.benchmark.workspace import COMMITTED, SAMPLE, ResultStore, Worksp
 from apt_bench.leaderboard.board import Board, read_board
 from apt_bench.leaderboard.cells import Kind, Table
 from apt_bench.leaderboard.documents import NO_RESULTS, render_latex, render_markdown
+from apt_bench.leaderboard.formats import format_named_by, require_one_of
 from apt_bench.leaderboard.ranking import Ranking, rankings
 from apt_bench.leaderboard.sets_table import sets_table
 from apt_bench.leaderboard.tables import ranking_table, transfer_table
@@ -23,13 +24,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Format = Literal["table", "md", "csv", "latex", "html"]
-FORMAT_OF_SUFFIX: dict[str, Format] = {
-    ".txt": "table",
-    ".md": "md",
-    ".csv": "csv",
-    ".tex": "latex",
-    ".html": "html",
-}
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
@@ -83,7 +77,7 @@ class Leaderboard:
         """One table as unrounded fractions of 1."""
         from apt_bench.leaderboard import frames  # pandas is slow to import
 
-        _require_one_of(KINDS, table, "table")
+        require_one_of(KINDS, table, "table")
         if table == "ranking":
             return frames.ranking_frame(self.board, self.rankings)
         return frames.transfer_frame(self.board) if table == "transfer" else frames.sets_frame(self.board)
@@ -92,12 +86,12 @@ class Leaderboard:
         self, format: Format = "table", table: Kind | None = None, options: PageOptions = PageOptions()
     ) -> str:
         """All three kinds of table unless `table` picks one. CSV holds one, by default the ranking."""
-        _require_one_of(get_args(Format), format, "format")
+        require_one_of(get_args(Format), format, "format")
         if format == "csv":
             from apt_bench.leaderboard.frames import render_csv
 
             return render_csv(self.frame(table or "ranking"))
-        _require_one_of(KINDS, table or "ranking", "table")
+        require_one_of(KINDS, table or "ranking", "table")
         by_kind = {kind: self._tables(kind) if table in (None, kind) else [] for kind in KINDS}
         if format == "html":
             return self._page(by_kind, options, with_gallery=table is None)
@@ -157,11 +151,8 @@ def chosen_store(results: str | Path | None, released: bool = False) -> ResultSt
 def destination(out: Path, format: Format | None) -> tuple[Path, Format]:
     """The file to write and its format. A site goes to `index.html` when `out` is a folder."""
     out = out.expanduser()
-    named = None if out.is_dir() else FORMAT_OF_SUFFIX.get(out.suffix.lower())
-    format = format or named
-    if format is None:
-        raise InputError(f"Give --format, or end --out in one of {', '.join(FORMAT_OF_SUFFIX)}.")
-    if format == "html" and named != "html":
+    format = format or format_named_by(out, get_args(Format))
+    if format == "html" and (out.is_dir() or out.suffix.lower() != ".html"):
         if out.is_file():
             raise InputError(
                 f"{out} is a file. For a site, give --out a folder or a name that ends in .html."
@@ -170,8 +161,3 @@ def destination(out: Path, format: Format | None) -> tuple[Path, Format]:
     if out.is_dir():
         raise InputError(f"{out} is a folder. Give --out the name of a file.")
     return out, format
-
-
-def _require_one_of(choices: Sequence[str], value: str, what: str) -> None:
-    if value not in choices:
-        raise InputError(f"There is no {what} called {value!r}. Choose from {', '.join(choices)}.")

@@ -9,10 +9,10 @@ from typing import Literal, Self, get_args
 import numpy as np
 import pandas as pd
 
-from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.scores import Estimate, mean_difference
 from apt_bench.leaderboard.cells import BLANK, Cell, Column, Table, estimate_cell
 from apt_bench.leaderboard.documents import render_latex, render_markdown
+from apt_bench.leaderboard.formats import require_one_of
 from apt_bench.leaderboard.frames import render_csv
 from apt_bench.leaderboard.terminal import render_terminal
 
@@ -99,6 +99,7 @@ class Report:
         return Table(self.title, self.caption, columns, lines, [*notes, *self.notes])
 
     def render(self, format: Format = "table", width: int = 120) -> str:
+        require_one_of(get_args(Format), format, "format")
         match format:
             case "table":
                 return render_terminal([self.table()], width)
@@ -112,7 +113,6 @@ class Report:
                 about = {"title": self.title, "caption": self.caption, "notes": self.notes}
                 pictures = [str(path) for path in self.pictures]
                 return json.dumps({**about, "pictures": pictures, "values": self.records()}, indent=1) + "\n"
-        raise InputError(f"There is no format called {format!r}. Choose from {', '.join(get_args(Format))}.")
 
     def __str__(self) -> str:
         return self.render()

@@ -9,6 +9,7 @@ from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.files import write_atomically
 from apt_bench.benchmark.scores import Estimate
 from apt_bench.leaderboard.documents import render_latex, render_markdown
+from apt_bench.leaderboard.formats import format_named_by, require_one_of
 from apt_bench.leaderboard.terminal import render_terminal
 from apt_bench.study.figures import Figures
 from apt_bench.study.tables import tables
@@ -17,13 +18,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Format = Literal["table", "md", "csv", "latex", "json"]
-FORMAT_OF_SUFFIX: dict[str, Format] = {
-    ".txt": "table",
-    ".md": "md",
-    ".csv": "csv",
-    ".tex": "latex",
-    ".json": "json",
-}
 COLUMNS = "question condition figure value low high count photos participants answers alpha blank"
 
 
@@ -41,8 +35,7 @@ class StudyReport:
         return frame.astype({"count": "Int64", "answers": "Int64"})
 
     def render(self, format: Format = "table", width: int = 100) -> str:
-        if format not in get_args(Format):
-            raise InputError(f"There is no format {format!r}. Choose from {', '.join(get_args(Format))}.")
+        require_one_of(get_args(Format), format, "format")
         if format == "json":
             return self.figures.to_bytes().decode()
         if format == "csv":
@@ -57,11 +50,9 @@ class StudyReport:
     def save(self, out: str | Path, format: Format | None = None) -> Path:
         """The format defaults to the one that the suffix of `out` names."""
         out = Path(out).expanduser()
-        format = format or FORMAT_OF_SUFFIX.get(out.suffix.lower())
         if out.is_dir():
             raise InputError(f"{out} is a folder. Give --out the name of a file.")
-        if format is None:
-            raise InputError(f"Give --format, or end --out in one of {', '.join(FORMAT_OF_SUFFIX)}.")
+        format = format or format_named_by(out, get_args(Format))
         if out.exists() and (any(map(out.samefile, self.files)) or _is_other_json(out)):
             raise InputError(f"{out} exists and is no report. Give --out another name.")
         write_atomically(out, self.render(format).encode())
