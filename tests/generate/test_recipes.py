@@ -41,6 +41,7 @@ def test_a_radius_is_read_as_people_type_it(typed):
         ("pgd", {"radius": "8"}, "4 levels as 4/255"),
         ("pgd", {"radius": "0.03"}, "7.65 levels.*8/255"),
         ("pgd", {"radius": "1/0"}, "not a number"),
+        ("pgd", {"radius": "1e999"}, "not a number"),
         ("pgd", {"distance": 0.1}, "no key 'distance'"),
         ("pgd", {"method": "ssah"}, "no key 'method'"),
         ("pgd+apt", {"steps": 1}, "pgd.steps or apt.steps"),

@@ -307,3 +307,10 @@ def test_a_timm_name_imports_no_other_model_library():
         "assert not {'transformers', 'open_clip', 'onnx', 'onnxruntime'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_broken_xet_download_is_the_environments_fault():
+    from huggingface_hub.errors import XetDownloadError
+
+    with pytest.raises(EnvironmentFailure, match="download failed"), failures_explained("load"):
+        raise XetDownloadError("cut")

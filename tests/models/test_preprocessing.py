@@ -89,6 +89,7 @@ def test_declarations(spec, expected):
         ("size=224,mean=0.5,0.5,std=1", "mean"),
         ("size=224,mean=0,std=0", "std"),
         ("size=224,mean=nan,std=1", "one number or three"),
+        ("size=224,mean=1e999,std=1", "one number or three"),
         ("sise=224", "sise"),
         ("size=4096,crop=0.5,mean=0,std=1", "resize"),
         ("size=224,size=256", "twice"),

@@ -16,7 +16,14 @@ ABSENT = (
     errors.RevisionNotFoundError,
     errors.RemoteEntryNotFoundError,
 )
-UNREACHABLE = (errors.LocalEntryNotFoundError, httpx2.HTTPError, URLError, ConnectionError, TimeoutError)
+UNREACHABLE = (
+    errors.LocalEntryNotFoundError,
+    errors.XetDownloadError,
+    httpx2.HTTPError,
+    URLError,
+    ConnectionError,
+    TimeoutError,
+)
 """Test for `ABSENT` first: the Hub's refusals are HTTP errors too."""
 
 
@@ -40,7 +47,7 @@ def hub_errors(repository: str) -> Iterator[None]:
                 raise _refusal(cause, repository) from error
         if isinstance(error, errors.HFValidationError):
             raise InputError(f"{repository!r} is not a valid Hub repository. Write OWNER/NAME.") from error
-        if any(isinstance(cause, (*UNREACHABLE, errors.XetDownloadError)) for cause in causes):
+        if any(isinstance(cause, UNREACHABLE) for cause in causes):
             raise EnvironmentFailure(
                 f"Could not reach the Hub for {repository} ({type(error).__name__}). Check the connection, "
                 "HF_ENDPOINT and HF_HUB_OFFLINE, and run the same command again."

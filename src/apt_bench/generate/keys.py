@@ -24,7 +24,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 def _fraction(value: object) -> object:
     try:
         return float(Fraction(value.replace(" ", ""))) if isinstance(value, str) else value
-    except (ValueError, ZeroDivisionError):
+    except (ValueError, ArithmeticError):
         raise ValueError(f"{value!r} is not a number or a fraction such as 4/255") from None
 
 

@@ -21,7 +21,7 @@ def _per_channel(value: Any) -> Any:
     if isinstance(value, str):
         try:
             value = [float(Fraction(number)) for number in re.split(r"[,\s]+", value.strip("()[] "))]
-        except (ValueError, ZeroDivisionError):
+        except (ValueError, ArithmeticError):
             raise ValueError("expected one number or three") from None
     if isinstance(value, int | float):
         value = [value]
