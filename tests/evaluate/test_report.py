@@ -16,6 +16,7 @@ from apt_bench.benchmark.clip import Clip, name_embeddings, prompt_names
 from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.imageset import write_set
 from apt_bench.benchmark.pixels import decode_png, encode_png
+from apt_bench.benchmark.sharing import publish
 from apt_bench.evaluate.clip_figures import clip_figures
 from apt_bench.evaluate.fid import WEIGHTS_FILE, Inception, Moments
 from apt_bench.evaluate.report import measure_set
@@ -192,3 +193,23 @@ def test_fid_weights_are_never_unpickled_freely(tmp_path):
         with pytest.raises(InputError, match="does not hold the weights"):
             Inception.from_file(tmp_path / "weights.pth")
     assert not (tmp_path / "ran").exists()
+
+
+def test_equal_rows_for_another_source_have_their_own_success_rates(small, tmp_path, clip, monkeypatch):
+    def made_for(seed, fooled):
+        settings = small.manifest.settings.model_copy(update={"source_model": tiny.classifier(seed).identity})
+        outcome = dict.fromkeys(("fooled_after_jpeg", "fooled_after_blur"), fooled)
+        rows = [replace(r, status="fooled" if fooled else "resisted", **outcome) for r in list(small)[:3]]
+        return write_set(tmp_path / f"for-{seed}", f"for-{seed}", settings, rows)
+
+    weak, strong = made_for(0, True), made_for(1, False)
+    assert weak.manifest.digest == strong.manifest.digest
+    with monkeypatch.context() as patch:
+        patch.setattr("apt_bench.evaluate.report.load_clip", lambda: clip)
+        first = measure_set(weak)
+    publish(strong, dry_run=tmp_path / "out")
+    assert "100.0%" not in (tmp_path / "out" / "README.md").read_text(encoding="utf-8")
+    second = measure_set(strong)
+    for report, rate in ((first, 1), (second, 0)):
+        assert (report.success_rate, report.success_after_jpeg, report.success_after_blur) == (rate,) * 3
+    assert second.clip_similarity == first.clip_similarity is not None

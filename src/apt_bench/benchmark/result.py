@@ -77,3 +77,7 @@ class SetReport(StoredRecord):
     blank: dict[str, str] = Field(default_factory=dict)
     networks: dict[str, str] = Field(default_factory=dict)
     """The network behind `fid` and behind `clip`."""
+
+    def describes(self, info: SetInfo) -> bool:
+        """A recipe that consults no model gives equal rows for several, which are not fooled alike."""
+        return (self.set.digest, self.set.source_model) == (info.digest, info.source_model)

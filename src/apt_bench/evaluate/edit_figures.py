@@ -11,6 +11,7 @@ from apt_bench.benchmark.rows import Row
 
 NO_EDITS = "Every row is skipped, so the set holds no edit."
 _MEANS = ("success_rate", "success_after_jpeg", "success_after_blur", "lpips", "local_distance")
+ON_THE_SOURCE = set(_MEANS[:3])
 _MAXIMA = ("max_distance", "max_local_distance")
 
 

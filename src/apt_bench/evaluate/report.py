@@ -14,7 +14,7 @@ from apt_bench.benchmark.result import SetReport
 from apt_bench.benchmark.workspace import ResultStore, Workspace
 from apt_bench.evaluate.backoff import pausing_after_slow_failure
 from apt_bench.evaluate.clip_figures import CLIP_FIGURES, clip_figures
-from apt_bench.evaluate.edit_figures import edit_figures
+from apt_bench.evaluate.edit_figures import ON_THE_SOURCE, edit_figures
 from apt_bench.evaluate.scoring import open_store
 from apt_bench.evaluate.sets import SetSource, choose_sets
 
@@ -66,6 +66,8 @@ class SetMeasurer:
             except (FileNotFoundError, InputError):
                 saved = None
             report = saved if saved and saved.set.digest == info.digest else edit_figures(image_set)
+            if not report.describes(info):
+                report = report.model_copy(update=edit_figures(image_set).model_dump(include=ON_THE_SOURCE))
             report = report.model_copy(update={"set": info})
             for complete in (self._with_clip, self._with_fid):
                 report = complete(report, image_set)

@@ -156,7 +156,7 @@ def _pack(
 def _stored_report(info: SetInfo, workspace: Workspace) -> SetReport | None:
     for store in (workspace.store, COMMITTED):
         path = store.report_path(info)
-        if path.is_file() and (report := SetReport.load(path)).set.digest == info.digest:
+        if path.is_file() and (report := SetReport.load(path)).describes(info):
             # The reason for a blank may quote a path of this machine.
             return report.model_copy(update={"blank": dict.fromkeys(report.blank, "not measured")})
     return None
