@@ -67,3 +67,10 @@ def test_users_text_stays_text(first, tmp_path):
     assert html.count("&lt;script&gt;x&lt;/script&gt; | [a](b) *c* `d` $e$") == 8
     assert html.count("<a ") == 1 and 'href="https://example.org/a%29%20%3Cb%3E%7C"' in html
     assert html.count("<!--") == 2 and html.count("<h1>") == 1
+
+
+def test_generated_samples_are_not_called_photos(first, tmp_path):
+    settings = first.manifest.settings.model_copy(update={"recipe": {"method": "song"}})
+    publish(write_set(tmp_path / "song", "song", settings, first), dry_run=tmp_path / "out")
+    _, body = card_of(tmp_path / "out")
+    assert "5 generated images:" in body and "holds no photo" in body and "cropped" not in body

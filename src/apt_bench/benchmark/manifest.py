@@ -28,6 +28,11 @@ class Settings(Record):
     """The other pretrained networks by role, such as `generator` and `lpips`."""
     classes: Classes
 
+    @property
+    def holds_samples(self) -> bool:
+        """Whether the originals are a generator's samples, and not photos."""
+        return self.recipe.get("method") == "song"
+
 
 class Shard(Record):
     path: str = Field(pattern=r"^data/[\w-]+\.parquet$")

@@ -26,6 +26,7 @@ ACCESS_PROMPT = (
     "These sets are derived from photos that have their own licences and terms of use. "
     "By asking for access you agree to keep to them."
 )
+SAMPLES = "The set holds no photo: each original is an unattacked sample of the generator above."
 FORMS = {
     "images": "Each row holds the `original` and the edited `image`.",
     "patches": (
@@ -44,9 +45,17 @@ def set_section(package: Package, entry: Entry, repo: str | None) -> str:
     declared = (
         f"The set is published under `{entry.license}`." if entry.license else "No licence is declared."
     )
+    origin = [
+        f"{declared} Each photo stays under its own licence. All were cropped and resized, and those "
+        "that are not `skipped` were given to the recipe above to edit.",
+        _credits(package.credits),
+    ]
+    noun = "photos"
+    if manifest.settings.holds_samples:
+        noun, origin = "generated images", [f"{declared} {SAMPLES}"]
     paragraphs = [
         f"## `{package.name}`",
-        f"{manifest.n} photos: {counts}. {FORMS[entry.form]}",
+        f"{manifest.n} {noun}: {counts}. {FORMS[entry.form]}",
         "```python\nfrom datasets import load_dataset\n\n"
         f'rows = load_dataset("{source}", "{package.name}", split="test")\n```',
         f"```sh\napt-bench download {source} --set {package.name}\n"
@@ -56,9 +65,7 @@ def set_section(package: Package, entry: Entry, repo: str | None) -> str:
         "### Metrics",
         _metrics(entry.report) if entry.report else "Not measured before publishing. `eval` prints them.",
         "### Licence and credits",
-        f"{declared} Each photo stays under its own licence. All were cropped and resized, and those "
-        "that are not `skipped` were given to the recipe above to edit.",
-        _credits(package.credits),
+        *origin,
     ]
     return "\n" + "\n\n".join(paragraphs) + "\n\n"
 
