@@ -286,3 +286,23 @@ def test_adam_steps_are_those_of_torch():
         expected.sin().sum().backward()
         optimizer.step()
     torch.testing.assert_close(descend(lambda x: x.sin().sum(1), start, 5, adam_step(0.1)), expected.detach())
+
+
+@tiny.needs_shared
+def test_song_starts_from_the_stored_sample_and_moves_towards_its_target(cases, make, tmp_path):
+    from apt_bench.generate.descent import seeded_draws
+    from apt_bench.generate.losses import random_wrong_classes
+
+    (recipe, params), model = cases["song"], tiny.classifier(classes=imagenet_classes())
+    model.network[-1].bias[7] += 30  # so that it is right on the samples, which are otherwise all skipped
+    photos = tiny.photo_folder(tmp_path / "own", 2, model)
+    unmoved = make(model=model, images=photos, recipe=recipe, params=params | {"steps": 0})
+    assert unmoved.manifest.counts.get("resisted") == 2
+    assert not np.any(changes(unmoved))
+
+    attack = build(recipe, params | {"keep_class": 0}, tmp_path, model.classes)
+    labels, draws = torch.tensor([7]), seeded_draws([4])
+    attack.generator.noise(draws)
+    target, start = random_wrong_classes(labels, 1000, draws)[0], attack.unattacked(labels, [4])
+    before, after = (F.cross_entropy(model(x), target) for x in (start, attack(model, start, labels, [4])))
+    assert after < before

@@ -1,4 +1,6 @@
 import json
+import math
+import shutil
 import textwrap
 from functools import partial
 
@@ -12,7 +14,7 @@ from apt_bench.benchmark.pixels import decode_png
 from apt_bench.benchmark.representation import Representation
 from apt_bench.benchmark.workspace import SAMPLE
 from apt_bench.generate.assemble import assemble
-from apt_bench.generate.recipe import load_recipe, recipe_name
+from apt_bench.generate.recipe import RECIPES, load_recipe, recipe_name
 
 PLUGIN = """
     import torch
@@ -149,3 +151,51 @@ def test_a_model_without_a_head_has_no_representation():
     layers = torch.nn.Conv2d(3, 16, 4, 4), torch.nn.Flatten(), torch.nn.AdaptiveAvgPool1d(5)
     with pytest.raises(InputError, match="no pooled features"):
         Representation.of(replace(tiny.classifier(), network=torch.nn.Sequential(*layers)))
+
+
+@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.toml")), ids=lambda path: path.stem)
+def test_a_copy_of_a_bundled_file_is_that_recipe(path, tmp_path):
+    assert load_recipe(shutil.copy(path, tmp_path / "mine.toml")) == load_recipe(path.stem)
+
+
+def test_an_unknown_method_is_named(tmp_path):
+    (tmp_path / "mine.toml").write_text('method = "fgsm"')
+    with pytest.raises(InputError, match="The methods are apt"):
+        load_recipe(tmp_path / "mine.toml")
+
+
+def test_a_users_keys_arrive_as_python_would_have_them():
+    def attack(model, x, y, seeds, eps, flag, norm=math.inf, p=2, copy=1.0, model_config="7", _own=None):
+        return eps, flag, norm, p, copy, model_config, _own
+
+    params = {"eps": "8/255", "flag": True, "p": "inf", "copy": "1/4", "model_config": "007", "_own": "3"}
+    recipe = load_recipe(attack, params)
+    assert repr(recipe.function(*[None] * 4)) == repr((8 / 255, True, math.inf, math.inf, 0.25, "007", 3))
+    assert json.loads(recipe.model_dump_json())["arguments"]["norm"] == "inf"
+
+
+def test_a_users_paths_are_not_recorded_but_tell_sets_apart(make, tmp_path):
+    def attack(model, x, y, seeds, file, folder, absent, url, prompt="a/b " * 99):
+        with open(file) as stream:  # noqa: PTH123
+            return x * float(stream.read())
+
+    private = tmp_path / "private"
+    private.mkdir()
+    (private / "share.txt").write_text("0.5")
+    params = {"file": private / "share.txt", "folder": tmp_path / "photos", "absent": private / "a" / "log"}
+    params["url"] = "https://private:private@example.org/w.pt?private"
+    manifest = make(recipe=attack, params=params).manifest
+    assert all(text not in manifest.model_dump_json() for text in ("private", str(tmp_path)))
+    assert manifest.settings.recipe["arguments"]["prompt"] == "a/b " * 99
+    with pytest.raises(InputError, match=r"arguments\.absent"):
+        make(recipe=attack, params=params | {"absent": private / "b" / "log"})
+    (private / "share.txt").write_text("0.9")
+    with pytest.raises(InputError, match=r"arguments\.file: was share\.txt#"):
+        make(recipe=attack, params=params)
+
+
+def test_a_damaged_set_on_offer_is_passed_over(make, tmp_path):
+    run = partial(make, recipe="pgd", params={"steps": 1})
+    damaged = run()
+    (damaged.folder / damaged.manifest.shards[0].path).write_text("cut")
+    assert run(out=tmp_path / "again", reuse=[damaged]).manifest.digest == damaged.manifest.digest

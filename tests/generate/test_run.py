@@ -15,9 +15,9 @@ from apt_bench.benchmark.photos import PhotoOptions
 from apt_bench.benchmark.pixels import decode_png
 from apt_bench.evaluate.scoring import score
 from apt_bench.generate.apt import Apt
-from apt_bench.generate.assemble import public_name
 from apt_bench.generate.journal import Journal
 from apt_bench.generate.judge import after_blur, after_jpeg, to_tensor
+from apt_bench.generate.set_names import public_name
 
 CPU = torch.device("cpu")
 

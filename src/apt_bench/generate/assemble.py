@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
-from urllib.parse import urlsplit
 
 import torch
 
@@ -30,6 +29,7 @@ from apt_bench.generate.generators.vae import VaeGenerator, load_autoencoder
 from apt_bench.generate.keys import Recipe
 from apt_bench.generate.pivots import PivotCache
 from apt_bench.generate.plugin import PluginAttack
+from apt_bench.generate.set_names import public_name
 from apt_bench.generate.stylegan import Checkpoint, load_checkpoint
 
 Keys = TypeVar("Keys", bound=Recipe)
@@ -47,15 +47,6 @@ def assemble(
     precision = tuning_precision(recipe, device)
     parts = _Parts(classes, distance.on(device, DTYPES[precision]), device, precision, cache_folder)
     return parts.attack(name, recipe)
-
-
-def public_name(source: str) -> str:
-    """Without a local file's folders, or a URL's password and query."""
-    if "://" in source:
-        url = urlsplit(source)
-        return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
-    path = Path(source).expanduser()
-    return path.resolve().name if path.exists() else source
 
 
 @dataclass(frozen=True)
@@ -79,9 +70,10 @@ class _Parts:
             case keys.PgdRecipe():
                 return Pgd(name, self.recorded(recipe), networks=networks)
             case keys.SsahRecipe():
-                pool = bundled_pool(self.device)
+                # Digested on the CPU, since a GPU rounds the division by 255 differently.
+                pool = bundled_pool()
                 networks["negatives"] = Network(name="the bundled photos", weights=weights_digest([pool]))
-                return Ssah(name, self.recorded(recipe), pool, networks=networks)
+                return Ssah(name, self.recorded(recipe), pool.to(self.device), networks=networks)
             case keys.SongRecipe():
                 return self.song(name, recipe, networks)
             case keys.PivotRecipe():

@@ -17,6 +17,7 @@ from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.files import file_digest, slug, text_digest, write_atomically
 from apt_bench.benchmark.imageset import ImageSet, write_set
 from apt_bench.benchmark.manifest import MANIFEST_FILE, Settings
+from apt_bench.benchmark.notes import note
 from apt_bench.benchmark.photos import Photo
 from apt_bench.benchmark.pixels import Pixels, decode_png, pixel_digest
 from apt_bench.benchmark.records import StoredRecord
@@ -101,9 +102,12 @@ class Journal:
         if not (elsewhere and _comparable(other.manifest.settings) == _comparable(self._settings)):
             return
         missing = {key for key in self._keys if not self.has(key)}
-        for row in other if missing else ():
-            if (key := photo_key(row, decode_png(row.original))) in missing:
-                self.add(key, row)
+        try:
+            for row in other if missing else ():
+                if (key := photo_key(row, decode_png(row.original))) in missing:
+                    self.add(key, row)
+        except InputError as error:  # damaged, or just replaced by a run that extends it
+            note(f"Taking no more edits from {other.name}. {error}")
 
     def has(self, key: str) -> bool:
         return self._path(key).is_file()

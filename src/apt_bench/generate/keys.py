@@ -126,7 +126,9 @@ class PluginRecipe(Recipe):
     code: str
     """A digest, so that a changed attack never resumes or passes for a finished set."""
     arguments: dict[str, JsonValue]
+    """As a manifest records them."""
     function: Callable[..., object] = Field(exclude=True, repr=False)
+    """With its arguments bound."""
 
 
 class ChainRecipe(Recipe):

@@ -1,14 +1,17 @@
 """A user's own attack: a function of a classifier, images, labels, seeds and any keys of its own."""
 
 import inspect
+import math
+import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic import BaseModel, Field, StrictBool, create_model
 from torch import Tensor
 
 from apt_bench.benchmark.classifier import Classifier
@@ -18,10 +21,13 @@ from apt_bench.benchmark.models.building import failures_explained
 from apt_bench.benchmark.models.from_python import use_function
 from apt_bench.generate.attack import Attack
 from apt_bench.generate.keys import Number, PluginRecipe
+from apt_bench.generate.set_names import public_name
 
 ARGUMENTS = ("classifier", "images", "labels", "seeds")
 Scalar = int | float | bool | str | None
 FIRST_THAT_FITS = Field(union_mode="left_to_right")
+REAL = Annotated[float | Number, FIRST_THAT_FITS]
+"""Such as 0.5, 8/255 or inf."""
 
 
 def names_function(source: str) -> bool:
@@ -44,19 +50,27 @@ class Plugin:
         parameters = list(inspect.signature(function).parameters.values())
         if sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters) < len(ARGUMENTS):
             raise InputError(f"{name} must take ({', '.join(ARGUMENTS)}) and return the edited images.")
-        fields: dict[str, Any] = {p.name: _field(p) for p in parameters[len(ARGUMENTS) :] if _is_key(p)}
-        config = ConfigDict(protected_namespaces=())
-        return cls(function, code, create_model("Parameters", __config__=config, **fields))
+        # Under aliases, since pydantic reserves names such as `copy`, `model_config` and `_private`.
+        keys = filter(_is_key, parameters[len(ARGUMENTS) :])
+        fields: dict[str, Any] = {f"key_{key.name}": _field(key) for key in keys}
+        return cls(function, code, create_model("Parameters", **fields))
 
     @property
     def keys(self) -> Collection[str]:
-        return {"precision", *self.parameters.model_fields}
+        return {"precision", *(str(field.alias) for field in self.parameters.model_fields.values())}
 
     def recipe(self, values: dict[str, object]) -> PluginRecipe:
-        arguments = self.parameters.model_validate(values).model_dump(mode="json")
-        # Code that was written for fp32 may quietly do worse in bf16.
-        keys = {"method": "plugin", "precision": values.get("precision", "fp32"), "arguments": arguments}
-        return PluginRecipe.model_validate(keys | {"code": self.code, "function": self.function})
+        arguments = {key.removeprefix("key_"): value for key, value in self.parameters.model_validate(values)}
+        return PluginRecipe.model_validate(
+            {
+                "method": "plugin",
+                # Code that was written for fp32 may quietly do worse in bf16.
+                "precision": values.get("precision", "fp32"),
+                "code": self.code,
+                "arguments": {key: _recorded(value) for key, value in arguments.items()},
+                "function": partial(self.function, **arguments),
+            }
+        )
 
 
 class PluginAttack(Attack[PluginRecipe]):
@@ -67,9 +81,7 @@ class PluginAttack(Attack[PluginRecipe]):
         devices = [images.device] if images.is_cuda else []
         with failures_explained(f"run {self.name}"), torch.random.fork_rng(devices), torch.enable_grad():
             torch.manual_seed(seeds[0])
-            edits = self.recipe.function(
-                classifier, images.contiguous().clone(), labels.clone(), list(seeds), **self.recipe.arguments
-            )
+            edits = self.recipe.function(classifier, images.contiguous().clone(), labels.clone(), list(seeds))
         if not (isinstance(edits, Tensor) and edits.is_floating_point() and edits.shape == images.shape):
             got = f"{edits.dtype} {list(edits.shape)}" if isinstance(edits, Tensor) else type(edits).__name__
             raise InputError(f"{self.name} returned {got}. Return floats of the shape {list(images.shape)}.")
@@ -86,10 +98,24 @@ def _is_key(parameter: inspect.Parameter) -> bool:
 def _field(parameter: inspect.Parameter) -> tuple[object, object]:
     """`--param` gives text, which becomes a number where it can, unless the default is text or a flag."""
     default = parameter.default
-    kind: object = type(default) if isinstance(default, bool | str) else Annotated[Scalar, FIRST_THAT_FITS]
-    if type(default) in (int, float):
-        kind = Annotated[int | Number, FIRST_THAT_FITS] if type(default) is int else Number
-    return kind, ... if default is parameter.empty else default
+    kind: object = Annotated[StrictBool | int | REAL | bool | str | None, FIRST_THAT_FITS]
+    if isinstance(default, bool | str):
+        kind = bool if isinstance(default, bool) else str
+    elif isinstance(default, int | float):
+        kind = Annotated[int | REAL, FIRST_THAT_FITS] if isinstance(default, int) else REAL
+    return kind, Field(... if default is parameter.empty else default, alias=parameter.name)
+
+
+def _recorded(value: Scalar) -> Scalar:
+    """A set may be published, so it names no folder. The digest keeps apart what that would make equal."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    if not isinstance(value, str):
+        return value
+    name, path = public_name(value), os.path.expanduser(value)  # noqa: PTH111
+    if os.path.isfile(path):  # noqa: PTH113
+        return f"{name}#{file_digest(Path(path))[:12]}"
+    return value if name == value else f"{name}#{text_digest(value)[:12]}"
 
 
 def _code_digest(function: Callable[..., object], name: str) -> str:

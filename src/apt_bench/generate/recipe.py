@@ -105,7 +105,11 @@ def _read(link: Link) -> list[_Stage]:
     if "method" in values and "extends" not in values and path in bundled.values():
         kind = METHODS[values["method"]]
         return [_Stage(name, kind.model_fields.keys() - {"method"}, values, kind.model_validate)]
-    base = str(values.pop("extends", "apt"))
+    # An edited copy of a bundled file names its method, and extends nothing.
+    method = None if "extends" in values else values.pop("method", "apt")
+    if method is not None and str(method) not in METHODS:
+        raise InputError(f"{path} has the method {method!r}. The methods are {', '.join(METHODS)}.")
+    base = str(values.pop("extends", "lin-latent" if method == "latent-pgd" else method))
     if not {link.strip() for link in base.split("+")} <= bundled.keys():
         raise InputError(f"{path} extends {base!r}. It can extend these, or a chain: {', '.join(bundled)}.")
     stages = _stages(base)

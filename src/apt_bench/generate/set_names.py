@@ -1,4 +1,8 @@
-"""Names for sets that a command makes for its own use."""
+"""Names for sets that a command makes for its own use, and for the files that a set records."""
+
+import os
+from pathlib import Path
+from urllib.parse import urlsplit
 
 from apt_bench.benchmark.files import slug, text_digest
 from apt_bench.benchmark.identity import ModelIdentity
@@ -14,3 +18,15 @@ def keyed_name(
     key, weights = text_digest(request, model.model_dump_json()), model.weights[:8]
     stem = f"{slug(label)}-{slug(model.name)}".removesuffix(f"-{weights}")
     return f"{stem}-{weights}-{key[:6]}"
+
+
+def public_name(source: str) -> str:
+    """Without a local file's folders, or a URL's password and query."""
+    if "://" in source:
+        url = urlsplit(source)
+        return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+    # Unlike Path's, these checks accept text that could not be a file's name.
+    path = os.path.expanduser(source)  # noqa: PTH111
+    if os.path.exists(path):  # noqa: PTH110
+        return Path(path).resolve().name
+    return Path(path).name if Path(path).is_absolute() else source

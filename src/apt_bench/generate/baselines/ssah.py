@@ -52,9 +52,9 @@ class Ssah(Attack[SsahRecipe]):
         return (u.tanh() + 1) / 2
 
 
-def bundled_pool(device: torch.device) -> Tensor:
+def bundled_pool() -> Tensor:
     """Only their features count, so they serve a model of any classes."""
-    return to_tensor([photo.read() for photo in open_photos(None, imagenet_classes())], device)
+    return to_tensor([photo.read() for photo in open_photos(None, imagenet_classes())], torch.device("cpu"))
 
 
 @lru_cache(maxsize=1)
