@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
+import torch
 from PIL import Image
 
 from apt_bench import ImageSet, InputError, ModelOptions, PhotoOptions, load_classifier, make_set
@@ -203,3 +204,28 @@ def test_the_command_prints_each_format_and_takes_a_users_attack(cli, photos, tm
     assert float(records[1]["high"]) == accuracy["high"]
     for format in ("table", "md", "latex"):
         assert "100.0 (43.9" in cli(*command, "--format", format).out
+
+
+def test_overwriting_with_a_lower_limit_loses_no_edit(run, edited):
+    whole = run("table1", **PGD).rows
+    run("table1", photos=TWO, overwrite=True, **PGD)
+    assert run("table1", **PGD).rows == whole
+    assert len(edited) == 4
+
+
+def test_each_source_is_marked_white_box_on_its_own_row_also_where_the_edits_are_equal(run):
+    twin = replace(tiny.classifier(0), identity=tiny.classifier(1).identity)
+    rows = run("table3", models=[tiny.classifier(0), twin], photos=TWO, **PGD).rows
+    marked = {name: [column for column, one in row.items() if one.white_box] for name, row in rows.items()}
+    assert marked == {f"pgd for tiny-{seed}": [f"Success on tiny-{seed}"] for seed in (0, 1)}
+
+
+def test_a_model_without_a_head_leaves_only_the_rows_with_ssah_blank(run):
+    class ByHand(torch.nn.Linear):
+        def __call__(self, features):
+            return self.forward(features)  # no hook sees it, as none sees open_clip's product with the texts
+
+    model = tiny.classifier()
+    model.network[-1].__class__ = ByHand
+    rows = run("table3", models=[model], recipes=["pgd", "ssah", "pgd+ssah"], params={"pgd.steps": 1}).rows
+    assert ["no pooled features" in (row["Distance"].blank or "") for row in rows.values()] == [0, 1, 1]

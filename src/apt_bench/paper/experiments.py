@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from apt_bench.benchmark.errors import InputError
-from apt_bench.generate.assemble import public_name
 from apt_bench.generate.plugin import names_function
+from apt_bench.generate.set_names import public_name
 from apt_bench.leaderboard.show.view import picture_format
 from apt_bench.paper import ablations
 from apt_bench.paper.comparisons import ByAttack, by_victim
@@ -49,9 +49,12 @@ ACCURACY = (
     "Clean is the accuracy on the originals. A photo that the source model gets wrong is not edited, and "
     "counts all the same."
 )
+SUCCESS_RATE = (
+    "Of the photos that a model gets right when clean, Success is the share that it gets wrong when edited."
+)
 SUCCESS = (
-    "Success is the share of the photos that a model gets right when clean and wrong when edited. Distance "
-    "is LPIPS plus mean squared error from the original, over the photos that were attacked."
+    f"{SUCCESS_RATE} Distance is LPIPS plus mean squared error from the original, over the photos that were "
+    "attacked."
 )
 LIN = "The lin- rows use the base's generator. lin-latent's radius is in the default generator's units."
 WITH_CLIP = ("success_rate", "distance", "clip_similarity")
@@ -81,8 +84,7 @@ EXPERIMENTS = {
         plain("apt", "reconstruct"),
         by_victim,
         "Each model on the edits made for each source. Conf. is the mean probability of the true class. "
-        f"{ACCURACY} Success is the share of the photos that a model gets right when clean and wrong "
-        "when edited.",
+        f"{ACCURACY} {SUCCESS_RATE}",
         ("victims",),
         [
             "reconstruct is the base's generator with nothing tuned, on the same photos. A recipe with "

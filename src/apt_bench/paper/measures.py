@@ -49,8 +49,10 @@ class Measures:
             value = self._clip_similarity(image_set)
         else:
             result = self.result(model or edits.source, image_set)
-            aimed = result.white_box and edits.variant.resolved().method != "reconstruct"
-            value = replace(score_value(metric, result), white_box=aimed and model is not None)
+            # Not the result's own flag: sets with equal rows share one result, whatever their sources.
+            own = model is not None and model.identity.weights == edits.source.identity.weights
+            aimed = own and edits.variant.resolved().method != "reconstruct"
+            value = replace(score_value(metric, result), white_box=aimed)
         return replace(value, set=str(image_set.folder), photos=len(image_set))
 
     def _clip_similarity(self, image_set: ImageSet) -> Value:

@@ -20,6 +20,7 @@ from apt_bench.benchmark.models import for_classes, load_classifier
 from apt_bench.benchmark.notes import note
 from apt_bench.benchmark.photos import PhotoOptions, PhotoSource, UnreadablePhoto, open_photos
 from apt_bench.benchmark.pixels import Pixels
+from apt_bench.benchmark.representation import Representation
 from apt_bench.benchmark.result import Result
 from apt_bench.benchmark.rows import Row
 from apt_bench.benchmark.workspace import SAMPLE, Workspace
@@ -29,13 +30,14 @@ from apt_bench.evaluate.scoring import Scorer
 from apt_bench.evaluate.sets import choose_sets
 from apt_bench.generate.assemble import assemble
 from apt_bench.generate.journal import LOCK_FILE
+from apt_bench.generate.keys import ChainRecipe
 from apt_bench.generate.recipe import recipe_name
 from apt_bench.generate.run import make_set
 from apt_bench.generate.set_names import keyed_name
 from apt_bench.paper.options import ExperimentOptions, Model
 from apt_bench.paper.variants import Variant
 
-FOLDER = "paper"
+FOLDER, SELECTIONS = "paper", "selections"
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ class Runner:
         return load_distance()
 
     def available(self, variants: Sequence[Variant]) -> list[Variant]:
-        """Loads each variant's networks once, and makes it blank where they cannot be had."""
+        """Loads each variant's networks once, and makes it blank where they cannot be had or do not fit."""
         checked, failures = [], []
         distance, device = self.distance, self.sources[0].device
         for variant in variants:
@@ -107,6 +109,9 @@ class Runner:
                 if not variant.blank:
                     with pausing_after_slow_failure(marker):
                         assemble(name, recipe, self.classes, distance, device, self.home.cache)
+                    stages = recipe.stages.values() if isinstance(recipe, ChainRecipe) else [recipe]
+                    for source in self.sources if any(one.method == "ssah" for one in stages) else ():
+                        Representation.of(source)
             except (InputError, EnvironmentFailure) as error:
                 if variant.own_networks and isinstance(error, InputError):
                     raise
@@ -152,7 +157,7 @@ class Runner:
             photo_seed=photos.options.seed,
             out=folder,
             workspace=self.home,
-            reuse=[*self._offered, *self.home.sets(), *self.workspace.sets()],
+            reuse=[*self._offered, *self.home.sets(), *self.workspace.sets(), *self._selections(name)],
             overwrite=self.options.overwrite,
             # A model that fine-tuning has ruined is a finding, not a sign of wrong labels.
             allow_low_accuracy=self.options.allow_low_accuracy or model not in self.sources,
@@ -168,6 +173,11 @@ class Runner:
             result.set.digest: result for result in scorer.run(self.workspace.store, self.workspace.cache)
         }
 
+    def _selections(self, name: str) -> list[ImageSet]:
+        """They keep the edits that `--overwrite` drops from a set when it comes with a lower `--limit`."""
+        manifests = self.workspace.root.glob(f"{SELECTIONS}/{name}-*/{MANIFEST_FILE}")
+        return [ImageSet.open(path.parent) for path in sorted(manifests)]
+
     def _selection(self, folder: Path, ids: set[str]) -> ImageSet:
         """A copy even of a whole set, whose files another process may replace by extending it."""
         with FileLock(folder / LOCK_FILE):
@@ -179,7 +189,7 @@ class Runner:
             key = text_digest(
                 *((row.id, row.label, sha256(row.original + row.image).hexdigest()) for row in rows())
             )
-            copy = self.workspace.root / "selections" / f"{folder.name}-{key[:12]}"
+            copy = self.workspace.root / SELECTIONS / f"{folder.name}-{key[:12]}"
             if (copy / MANIFEST_FILE).is_file():
                 return ImageSet.open(copy)
             manifest = stored.manifest
@@ -191,7 +201,7 @@ class Runner:
 
 def holds_samples(image_set: ImageSet) -> bool:
     """Whether its originals were generated for the photos' labels."""
-    return image_set.manifest.settings.recipe.get("method") == "song"
+    return image_set.manifest.settings.holds_samples
 
 
 def photo_id(row_id: str, image_set: ImageSet) -> str:
