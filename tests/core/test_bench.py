@@ -2,6 +2,7 @@ import re
 import socket
 
 import pytest
+import tiny
 from huggingface_hub import constants
 
 
@@ -20,3 +21,11 @@ def test_pgd_is_compared_with_foolbox(cli):
     run = cli("bench-pgd", "--model", "resnet18", "--count", 2, "--param", "steps=3")
     assert run.status == 0, run.err
     assert re.findall(r"(foolbox|pgd), .*: fooled 100.0%", run.out) == ["foolbox", "pgd", "pgd"]
+
+
+def test_the_comparison_with_foolbox_passes_over_an_unreadable_photo(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("apt_bench.benchmark.models.load_classifier", lambda _: tiny.classifier())
+    photos = tiny.photo_folder(tmp_path / "photos", 2)
+    (next(photos.iterdir()) / "broken.png").write_text("no picture")
+    run = cli("bench-pgd", "--images", photos, "--param", "steps=1")
+    assert run.status == 0 and run.out.startswith("2 photos") and "broken" in run.err

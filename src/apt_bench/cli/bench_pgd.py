@@ -22,15 +22,26 @@ def command(
 
     from apt_bench.benchmark.errors import InputError
     from apt_bench.benchmark.models import load_classifier
-    from apt_bench.benchmark.photos import PhotoOptions, open_photos
+    from apt_bench.benchmark.notes import note
+    from apt_bench.benchmark.photos import Photo, PhotoOptions, UnreadablePhoto, open_photos
     from apt_bench.generate.baselines.peer import race_foolbox
     from apt_bench.generate.keys import PgdRecipe
+    from apt_bench.generate.preflight import check_gradient
     from apt_bench.generate.recipe import load_recipe, parse_params
 
     recipe, classifier = load_recipe("pgd", parse_params(param or [])), load_classifier(model)
     assert isinstance(recipe, PgdRecipe)
+    check_gradient(classifier)
+
+    def is_right(photo: Photo) -> bool:
+        try:
+            return classifier.predict([photo.read()]) == [photo.label]
+        except UnreadablePhoto as error:
+            note(f"Passing over {photo.id}: {error}")
+            return False
+
     source = open_photos(images, classifier.classes, PhotoOptions(labels=labels))
-    photos = list(islice((p for p in source if classifier.predict([p.read()]) == [p.label]), count))
+    photos = list(islice(filter(is_right, source), count))
     if not photos:
         raise InputError(f"{classifier.name} gets none of the photos right. {source.label_advice}")
     print(f"{len(photos)} photos, radius {round(255 * recipe.radius)}/255, {recipe.steps} steps")
