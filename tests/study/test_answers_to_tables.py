@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 import subprocess
 
@@ -50,6 +51,23 @@ def test_the_figures_are_those_counted_from_the_script(study, answers):
     ]
     assert [each.share.value * 8 for each in first.quadrants] == [2, 4, 1, 1]
     assert (first.ties, first.preserved.value, second.ties, second.preserved.value) == (1, 0.75, 0, 1)
+
+
+@pytest.mark.parametrize("choices", [2, 5])
+def test_agreement_on_labels_is_0_for_guesses_and_1_for_right_answers(choices, tmp_path):
+    study, draws = Study.export("sample", tmp_path, choices=choices), random.Random(0)
+    assert len(study.key.label_lists) > 2
+
+    def agreement(choose):
+        def rule(question, version, person):
+            return choose() if question == "label" else None
+
+        save(study.answers_folder, [sheet(study, person, rule) for person in range(80)])
+        return [row.alpha for row in study.report().figures.label]
+
+    assert agreement(lambda: draws.randrange(choices)) == pytest.approx([0, 0], abs=0.05)
+    assert agreement(lambda: None) == [1, 1]
+    assert agreement(lambda: 0) == [None, None], "always taking the first label is no agreement"
 
 
 def test_every_format_holds_the_figures(study, answers, tmp_path, cli):

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from study.panels import content_of, copy_of, save, sheet
 
-from apt_bench import InputError, Study
+from apt_bench import InputError, Study, make_set
+from apt_bench.benchmark.classes import imagenet_classes
 from apt_bench.benchmark.pixels import decode_png, encode_png
 from apt_bench.study.key import REAL
 from apt_bench.study.labels import label_lists
@@ -109,6 +110,42 @@ def test_an_unattacked_sample_is_never_a_real_photo(sets, tmp_path):
     assert [(len(page.singles), page.pairs) for page in alone.key.pages] == [(4, ())]
     save(alone.answers_folder, [sheet(alone, person) for person in range(3)])
     assert REAL not in str(alone.report()) and "Q2" not in str(alone.report())
+
+
+@tiny.needs_shared
+def test_a_set_of_the_song_recipe_lines_up_with_edits_of_the_same_photos(tmp_path):
+    # It gives every image one class, so that it skips no sample of that class.
+    model = tiny.classifier(classes=imagenet_classes())
+    model.network[-1].bias[1] += 10
+    (tmp_path / "auxiliary.py").write_text(
+        "import tiny\n\ndef build():\n    network = tiny.network(7, 1000)\n"
+        "    network.preprocess = tiny.PREPROCESSING\n    return network\n"
+    )
+    own = {
+        "generator": tiny.SHARED / "stylegan-xl" / "a" / "snapshot.pkl.gz",
+        "auxiliary": f"{tmp_path / 'auxiliary.py'}:build",
+    }
+    photos, quick = tiny.photo_folder(tmp_path / "photos", 4, model), {"steps": 1, "precision": "fp32"}
+    song, pgd = (
+        make_set(model, photos, recipe=recipe, params=params, out=tmp_path / recipe, distance=tiny.distance())
+        for recipe, params in (("song", quick | own), ("pgd", quick))
+    )
+    study = Study.export([song, pgd], tmp_path / "study", unlicensed_photos=True)
+    assert study.key.conditions == [REAL, "song", "pgd"]
+    assert [each.has_real_originals for each in study.key.sets] == [False, True]
+    stored = {(row.id, REAL): row.original for row in pgd} | {(row.id, "pgd"): row.image for row in pgd}
+    stored |= {(row.id.removeprefix("sample-"), "song"): row.image for row in song}
+    shown = {
+        (study.key.photos[version.photo].id, version.condition): pixels(content["images"][item["image"]])
+        for content, page in zip(map(content_of, study.pages), study.key.pages, strict=True)
+        for item, version in zip(content["singles"], page.singles, strict=True)
+    }
+    assert shown.keys() == stored.keys()
+    assert all(np.array_equal(shown[version], decode_png(png)) for version, png in stored.items())
+    figures = study.report(save(tmp_path / "answers", [sheet(study, person) for person in range(6)])).figures
+    assert [row.estimate.value for row in figures.label] == [1, 1, 1]
+    assert [table.condition for table in figures.majorities] == ["pgd"]
+    assert Study.export(song, tmp_path / "alone").key.conditions == ["song"]
 
 
 def test_real_photos_may_be_called_sample_and_sets_may_share_a_name(sets, tmp_path):

@@ -1,6 +1,6 @@
 """From sheets and the key to the figures of Table 6."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
@@ -11,7 +11,7 @@ from apt_bench.benchmark.scores import Estimate
 from apt_bench.study.agreement import krippendorff_alpha
 from apt_bench.study.answers import Sheet
 from apt_bench.study.intervals import Ratings, majority, majority_estimate, mean_estimate
-from apt_bench.study.key import NONE_OF_THESE, REAL, REALISM_SCALE, Key, Question, StudiedSet
+from apt_bench.study.key import REAL, REALISM_SCALE, Key, Question, StudiedSet
 
 FEWEST = 3
 """Participants and photos for a figure, and votes for a majority."""
@@ -122,10 +122,10 @@ def _figure(key: Key, sheets: Sequence[Sheet], question: Question, condition: st
     elif question == "label":
         right = np.array([[key.offered(photo).index(key.photos[photo].label)] for photo in photos])
         estimate = mean_estimate(np.where(answered, ratings == right, np.nan))
-        ratings = _as_labels(key, photos, ratings)
     else:
         estimate = mean_estimate(ratings)
 
+    # Q3's agreement is on places in the list. Over labels, merely sharing a list would count as agreeing.
     alpha, alpha_blank = None, None
     if is_unrelated:
         alpha_blank = "these pairs differ between pages"
@@ -134,15 +134,6 @@ def _figure(key: Key, sheets: Sequence[Sheet], question: Question, condition: st
     elif (alpha := krippendorff_alpha(ratings, "ordinal" if question == "realism" else "nominal")) is None:
         alpha_blank = "it is undefined when all the answers that can be compared are the same"
     return figure.model_copy(update={"estimate": estimate, "alpha": alpha, "alpha_blank": alpha_blank})
-
-
-def _as_labels(key: Key, photos: Sequence[int], places: Ratings) -> Ratings:
-    """A number for each label, since the same place in two lists holds different ones."""
-    numbers: defaultdict[str, int] = defaultdict(lambda: len(numbers))
-    labels = places.copy()
-    for row, column in np.argwhere(places > NONE_OF_THESE):
-        labels[row, column] = numbers[key.offered(photos[row])[int(places[row, column])]]
-    return labels
 
 
 def _majorities(key: Key, sheets: Sequence[Sheet], condition: str) -> Majorities:
