@@ -1,11 +1,13 @@
 import datasets
 import numpy as np
 import pytest
+import tiny
 import torch
 from PIL import Image
 
 from apt_bench import InputError
 from apt_bench.synth import digit_models
+from apt_bench.synth.canvas import Canvas
 from apt_bench.synth.digits import load_digits
 
 
@@ -51,6 +53,36 @@ def test_a_dataset_keeps_its_pixels_and_its_test_split(tmp_path, splits):
     else:
         assert rows(found.train_images) | rows(found.test_images) == rows(parts["train"])
         assert found.test_labels.tolist() == list(range(10))
+
+
+@pytest.mark.parametrize("faulty", ["train", "test"])
+def test_a_faulty_split_is_not_replaced_by_the_other(tmp_path, faulty):
+    images = as_images(load_digits().train_images[:60])
+    features = datasets.Features(image=datasets.Image(), label=datasets.Value("int64"))
+    labels = {split: [*np.arange(59) % 10, 77 if split == faulty else 9] for split in ("train", "test")}
+    saved = {s: datasets.Dataset.from_dict({"image": images, "label": labels[s]}, features) for s in labels}
+    datasets.DatasetDict(saved).save_to_disk(tmp_path / "digits")
+    with pytest.raises(InputError, match=f"{faulty}: .* called 77"):
+        load_digits(tmp_path / "digits")
+
+
+def test_a_dataset_without_splits_has_a_fifth_held_out(tmp_path):
+    features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(10))
+    columns = {"image": as_images(load_digits().train_images[:50]), "label": np.arange(50) % 10}
+    dataset = datasets.Dataset.from_dict(columns, features)
+    dataset.save_to_disk(tmp_path / "saved")
+    dataset.to_parquet(tmp_path / "digits.parquet")
+    for source in ("saved", "digits.parquet"):
+        assert len(load_digits(tmp_path / source).test_labels) == 10
+
+
+@pytest.mark.parametrize(("grounds", "inverted"), [((0, 0), 255), ((255, 255), 0), ((0, 255), None)])
+def test_pictures_are_inverted_only_for_a_model_that_knows_one_ground(grounds, inverted):
+    known = torch.tensor(grounds).div(255).view(2, 1, 1, 1).expand(-1, 1, 28, 28)
+    canvas = Canvas.of(tiny.classifier(), known)
+    for tone in (0, 255):
+        read = canvas.read(Image.new("RGB", (28, 28), (tone,) * 3))
+        assert 255 * read.mean() == (255 - tone if tone == inverted else tone)
 
 
 def test_a_class_with_too_few_images_is_named(tmp_path):

@@ -7,10 +7,10 @@ from PIL import Image, ImageOps
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from apt_bench import SynthOptions, synthesize
+from apt_bench import ModelOptions, SynthOptions, synthesize
 from apt_bench.finetune.training import TrainingOptions, train
-from apt_bench.synth.digit_models import digit_model
-from apt_bench.synth.digits import load_digits
+from apt_bench.synth.digit_models import PREPROCESS, digit_model
+from apt_bench.synth.digits import DIGITS, load_digits
 from apt_bench.synth.options import TASK_OPTIONS
 
 BOTH = ["digits-robust", "digits-ordinary"]
@@ -26,8 +26,8 @@ def trained(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def accuracy():
-    """Of an ordinary LeNet, which shares neither layers nor seed with the models that draw."""
+def judge():
+    """An ordinary LeNet, which shares neither layers nor seed with the models that draw."""
     digits = load_digits()
     with torch.random.fork_rng():
         torch.manual_seed(77)
@@ -43,6 +43,12 @@ def accuracy():
     train(
         judge, TensorDataset(digits.train_images, digits.train_labels), TrainingOptions(8, rate=1e-2, seed=77)
     )
+    return judge.requires_grad_(False)
+
+
+@pytest.fixture(scope="module")
+def accuracy(judge):
+    digits = load_digits()
 
     def measure(images, labels):
         return (judge(images).argmax(1) == labels).float().mean().item()
@@ -64,14 +70,29 @@ def test_both_models_classify_and_only_one_is_found_robust(trained):
     assert "noise" in str(ordinary) and "noise" not in str(robust)
 
 
-def test_an_independent_classifier_recognises_samples(trained, accuracy):
+def test_a_users_ordinary_digit_model_is_not_found_robust(judge):
+    grey = nn.Conv2d(3, 1, 1, bias=False)
+    nn.init.constant_(grey.weight, 1 / 3)
+    model = nn.Sequential(grey, judge), ModelOptions(classes=DIGITS, preprocess=PREPROCESS)
+    [result] = synthesize("sketch", [model], options=SynthOptions(steps=1)).results
+    print(f"\n{result}")
+    assert result.robustness.kept > 0 and not result.robustness.is_robust
+
+
+def test_an_independent_classifier_recognises_samples(trained, judge, accuracy):
     [result] = synthesize("sample", options=SynthOptions(count=300, seed=1), workspace=trained).results
     labels = torch.tensor([int(name) for name in result.captions])
     assert labels.bincount().tolist() == [30] * 10
     drawn, seeds = accuracy(result.pictures, labels), accuracy(result.before["Gaussian seed"], labels)
     print(f"\nsample: {drawn:.1%}, bare seeds {seeds:.1%}, of {len(labels)}")
     assert drawn >= 0.8
-    assert drawn > seeds
+    # The bare seeds are recognised nearly as often, so only the judge's doubt shows what the descent adds.
+    doubt, bare = (
+        nn.functional.cross_entropy(judge(images), labels, reduction="none").median()
+        for images in (result.pictures, result.before["Gaussian seed"])
+    )
+    print(f"median cross-entropy {doubt:.2g}, bare seeds {bare:.2g}")
+    assert doubt < bare / 2
 
 
 def test_inpainting_keeps_the_rest_and_beats_a_mean_fill(trained, accuracy):

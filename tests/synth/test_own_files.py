@@ -13,6 +13,7 @@ from apt_bench.benchmark.models import for_classes
 from apt_bench.benchmark.representation import Representation
 from apt_bench.synth.canvas import Canvas, Effort
 from apt_bench.synth.methods import gaussian_seeds, leading_features, raise_class, raise_feature
+from apt_bench.synth.options import TASK_OPTIONS, takes
 from apt_bench.synth.pictures import read_mask, read_picture
 
 REGION = np.zeros((60, 90), bool)
@@ -50,6 +51,14 @@ def mask(tmp_path):
     return tmp_path / "mask.png"
 
 
+@pytest.fixture
+def cats(tmp_path):
+    (folder := tmp_path / "photos" / "cat").mkdir(parents=True)
+    for index in range(3):
+        Image.fromarray(tiny.photo(index)).save(folder / f"{index}.png")
+    return folder.parent
+
+
 def draw(task, files=(), **options):
     return synthesize(task, tiny.classifier(), files, SynthOptions(**{"steps": 4} | options)).results[0]
 
@@ -60,11 +69,15 @@ def test_masks_mean_the_same_however_they_are_saved(form, mask):
     assert np.array_equal(np.asarray(read_mask(mask)) > 0, REGION)
 
 
-def test_a_mask_that_could_mean_either_part_needs_marks(mask):
-    ImageOps.expand(Image.new("L", (56, 56)), 2, fill=255).save(mask)
+@pytest.mark.parametrize("box", [(2, 2, 58, 58), (0, 24, 60, 60), (0, 0, 45, 60), (6, 6, 60, 60)])
+def test_a_mask_that_could_mean_either_part_needs_marks(box, mask):
+    """Each white region is the larger part: a wide hole, the lower 60%, the left 75%, or a large corner."""
+    drawn = Image.new("L", (60, 60))
+    drawn.paste(255, box)
+    drawn.save(mask)
     with pytest.raises(InputError, match="--marks light or dark"):
         read_mask(mask)
-    assert np.count_nonzero(read_mask(mask, "dark")) == 56 * 56
+    assert np.array_equal(read_mask(mask, "light"), drawn)
 
 
 def test_a_white_drawing_on_a_clear_layer_stays_visible(mask):
@@ -114,11 +127,37 @@ def test_the_other_tasks_take_files_and_keep_their_shape(photo, mask, tmp_path):
     assert [caption[-3:] for caption in results[0].captions] == ["cat", "dog"]
 
 
-def test_samples_come_from_the_users_photos_and_the_seed(tmp_path):
-    (cats := tmp_path / "photos" / "cat").mkdir(parents=True)
-    for index in range(3):
-        Image.fromarray(tiny.photo(index)).save(cats / f"{index}.png")
-    first, again, other = (draw("sample", images=cats.parent, seed=seed) for seed in (0, 0, 1))
+@pytest.mark.parametrize("task", TASK_OPTIONS)
+def test_each_task_gains_on_its_objective(task, cats, mask):
+    classifier = Canvas.of(tiny.classifier()).classifier
+    representation, feature = Representation.of(classifier), 0
+    Image.open(mask).resize((60, 60)).save(mask)
+    usual = {"features": feature} if takes(task, "features") else {"classes": "cat"}
+    own = {
+        "translate": usual | {"classes": "bee"},
+        "inpaint": usual | {"masks": mask},
+        "paint": usual | {"masks": mask},
+        "invert": {},
+        "interpolate": {},
+    }
+    result = draw(task, images=cats, count=3, steps=20, **own.get(task, usual))
+    rows = list(result.before.values())
+    start = rows[0] if task == "paint" else rows[-1]
+
+    def score(pictures):
+        if task == "invert":
+            return -(representation(pictures) - representation(rows[0])).norm(dim=1)
+        if task == "interpolate":
+            return -(representation(pictures)[1] - representation(start)[::2].mean(0)).norm()
+        if takes(task, "features"):
+            return representation(pictures)[:, feature]
+        return classifier(pictures).log_softmax(1)[:, 1 if task == "translate" else 2]
+
+    assert (score(result.pictures) - score(start) > 0.1).all()
+
+
+def test_samples_come_from_the_users_photos_and_the_seed(cats):
+    first, again, other = (draw("sample", images=cats, seed=seed) for seed in (0, 0, 1))
     assert first.captions == ["cat"] * 4
     assert first.pictures.equal(again.pictures) and not first.pictures.equal(other.pictures)
 
@@ -129,6 +168,9 @@ def test_samples_come_from_the_users_photos_and_the_seed(tmp_path):
         ("sketch", ["absent.png"], {}, "Could not read absent.png"),
         ("sketch", ["photo.png"], {"classes": "catt"}, "Did you mean 'cat'"),
         ("sketch", ["photo.png"] * 3, {"classes": [0, 1]}, "2 --class flags for 3"),
+        ("sketch", ["photo.png"] * 4, {"classes": [0, 1]}, "2 --class flags for 4"),
+        ("inpaint", ["photo.png"] * 4, {"masks": ["mask.png"] * 2}, "2 --mask flags for 4"),
+        ("visualize", ["photo.png"] * 4, {"features": [0, 1]}, "2 --feature flags for 4"),
         ("sketch", ["photo.png"], {"masks": "mask.png"}, "does not apply"),
         ("sketch", ["photo.png"], {"radius": float("nan")}, "--radius"),
         ("sketch", ["photo.png"], {"digits": "."}, "--digits does not apply"),

@@ -20,6 +20,7 @@ from apt_bench.generate.descent import Ball, Step, descend, steepest_step
 from apt_bench.synth.pictures import border
 
 PIXELS_AT_ONCE = 4 * 224**2
+MOST_ODD_GROUNDS = 0.01
 SMOOTH = Image.Resampling.BILINEAR
 """It has no negative lobes, so a mask resized with it shows every pixel that the region blends into."""
 
@@ -48,8 +49,8 @@ class Canvas:
     classifier: Classifier
     """It sees all of a picture: pixels outside the usual centre crop would get no gradient."""
     grey: bool = False
-    light_ground: bool = False
-    """Whether the grey pictures that the model knows have a light background."""
+    light_ground: bool | None = None
+    """Whether the grey pictures that the model knows have a light background. None if it knows both."""
 
     @classmethod
     def of(cls, classifier: Classifier, digits: Tensor | None = None) -> Self:
@@ -62,7 +63,7 @@ class Canvas:
             classifier, identity=classifier.identity.model_copy(update={"preprocessing": uncropped})
         )
         if digits is not None:
-            return cls(whole, True, _has_light_ground(TF.to_pil_image(digits.mean(0))))
+            return cls(whole, True, _shared_ground(digits))
         return cls(whole.optimized("bf16") if fast_dtype(whole.device) == torch.bfloat16 else whole)
 
     @property
@@ -144,7 +145,7 @@ class Canvas:
         return pictures.to(self.classifier.device).expand(-1, 3, -1, -1)
 
     def _is_negative(self, image: Image.Image) -> bool:
-        return self.grey and _has_light_ground(image) != self.light_ground
+        return self.light_ground not in (None, _has_light_ground(image))
 
 
 def _scheduled_step(effort: Effort, tick: Callable[[], None]) -> Step:
@@ -155,6 +156,12 @@ def _scheduled_step(effort: Effort, tick: Callable[[], None]) -> Step:
         return steepest_step("l2", next(lengths))(points, gradients)
 
     return step
+
+
+def _shared_ground(digits: Tensor) -> bool | None:
+    """Classes take turns, so the first thousand stand for all."""
+    light = float(np.mean([_has_light_ground(TF.to_pil_image(digit)) for digit in digits[:1000]]))
+    return light > 0.5 if min(light, 1 - light) <= MOST_ODD_GROUNDS else None
 
 
 def _has_light_ground(image: Image.Image) -> bool:

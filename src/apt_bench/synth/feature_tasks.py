@@ -9,7 +9,7 @@ from apt_bench.synth.canvas import Canvas
 from apt_bench.synth.class_tasks import best_other
 from apt_bench.synth.drawing import Drawing, Stage, read_all, regions_of
 from apt_bench.synth.efforts import effort_for
-from apt_bench.synth.inputs import Inputs, turns
+from apt_bench.synth.inputs import Inputs
 from apt_bench.synth.methods import (
     grey_noise,
     leading_features,
@@ -102,7 +102,7 @@ def _features(
         width = canvas.apply(representation, torch.zeros(1, *canvas.shape)).shape[1]
         if outside := [feature for feature in named if not 0 <= feature < width]:
             raise InputError(f"{canvas.classifier.name} has features 0 to {width - 1}, not {outside[0]}.")
-        features = torch.tensor(named)[turns(len(named), len(usual), "--feature")]
+        features = torch.tensor(named)[inputs.turns(len(named), len(usual), "--feature")]
         return features, [f"#{feature}" for feature in features]
     labels = inputs.labels(len(usual))
     labels = usual if labels is None else labels

@@ -117,7 +117,7 @@ class Inputs:
     def labels(self, count: int) -> Tensor | None:
         """The classes that the user named, one for each of `count` pictures."""
         named = [self.label(name) for name in self.options.classes]
-        return torch.tensor(named)[turns(len(named), count, "--class")] if named else None
+        return torch.tensor(named)[self.turns(len(named), count, "--class")] if named else None
 
     def names(self, labels: Tensor | Sequence[int]) -> list[str]:
         names = display_names(self.classes)
@@ -126,7 +126,7 @@ class Inputs:
     def masks(self, pictures: Sequence[Picture], share: float) -> list[Image.Image]:
         """At each picture's size: the user's, or random squares with this share of its side."""
         if given := self.files.masks:
-            order = turns(len(given), len(pictures), "--mask")
+            order = self.turns(len(given), len(pictures), "--mask")
             return [fitted_mask(given[turn], picture) for turn, picture in zip(order, pictures, strict=True)]
         draw, masks = self.draw(), []
         for picture in pictures:
@@ -138,6 +138,14 @@ class Inputs:
             masks.append(Image.new("L", picture.image.size))
             ImageDraw.Draw(masks[-1]).rectangle((x, y, x + side - 1, y + side - 1), fill=255)
         return masks
+
+    def turns(self, values: int, pictures: int, flag: str) -> list[int]:
+        """Which value each picture gets. They repeat over examples, but among files that would be a guess."""
+        if pictures % values or (len(self.files.pictures) > 1 and values not in (1, pictures)):
+            raise InputError(
+                f"There are {values} {flag} flags for {pictures} pictures. Give one for all, or one for each."
+            )
+        return [picture % values for picture in range(pictures)]
 
     def _digits(self, digits: Digits, count: int, label: int | None, training: bool) -> list[Picture]:
         images = digits.train_images if training else digits.test_images
@@ -154,12 +162,3 @@ class Inputs:
         except UnreadablePhoto as error:
             raise InputError(f"Could not read {photo.id} of --images: {error}. Remove it.") from None
         return Picture(Image.fromarray(pixels), photo.id, photo.label, Credit.of(photo).text)
-
-
-def turns(values: int, pictures: int, flag: str) -> list[int]:
-    """Which value each picture gets."""
-    if pictures % values:
-        raise InputError(
-            f"There are {values} {flag} flags for {pictures} pictures. Give one for all, or one for each."
-        )
-    return [picture % values for picture in range(pictures)]

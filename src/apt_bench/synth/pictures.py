@@ -15,6 +15,8 @@ from apt_bench.benchmark.photos.reading import UnreadablePhoto, as_rgb, upright_
 from apt_bench.synth.options import Marks
 
 SHAPE_TOLERANCE = 0.05
+MOST_OF_BORDER = 1 / 3
+"""A part that holds more of a mask's border could as well be the background of the other."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def read_mask(file: str | Path, marks: Marks | None = None) -> Image.Image:
         raise InputError(
             f"The mask {file} is {'all' if region.any() else 'nowhere'} {chosen}. Mark a region."
         )
-    if not marks and (border(region).mean() > 0.5 or 2 * region.sum() == region.size):
+    if not marks and (border(region).mean() > MOST_OF_BORDER or 2 * region.sum() == region.size):
         raise InputError(
             f"Either part of the mask {file} could be the region. Pass --marks {pair[0]} or {pair[1]}."
         )

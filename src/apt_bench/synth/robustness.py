@@ -11,7 +11,8 @@ from apt_bench.synth.efforts import AUTHORS_SIZE
 
 STEPS = 10
 DIGIT_RADIUS = 2.0
-LEAST_KEPT = 1 / 3
+LEAST_KEPT_DIGITS, LEAST_KEPT_PHOTOS = 1 / 2, 1 / 3
+"""Digits are so plain that an ordinary LeNet keeps over a quarter."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Robustness:
     kept: int
     n: int
     radius: float
+    is_robust: bool
 
     @classmethod
     def measured(cls, canvas: Canvas, pictures: Tensor) -> Self:
@@ -35,11 +37,8 @@ class Robustness:
             # Rounding would undo a change this small.
             rounded=False,
         )
-        return cls(int((canvas.predict(attacked) == before).sum()), len(pictures), radius)
-
-    @property
-    def is_robust(self) -> bool:
-        return self.kept >= LEAST_KEPT * self.n
+        kept, n = int((canvas.predict(attacked) == before).sum()), len(pictures)
+        return cls(kept, n, radius, kept >= n * (LEAST_KEPT_DIGITS if canvas.grey else LEAST_KEPT_PHOTOS))
 
     def __str__(self) -> str:
         found = f"{self.kept} of {self.n} predictions survive an attack of L2 radius {self.radius:.2g}"
