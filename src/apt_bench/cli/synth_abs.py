@@ -17,7 +17,7 @@ app = typer.Typer(
 )
 
 Folder = Annotated[
-    Path | None, typer.Argument(metavar="[DIR]", help="The model's folder. Default: abs in the workspace.")
+    Path | None, typer.Argument(metavar="DIR", help="The model's folder. Default: abs in the workspace.")
 ]
 Source = Annotated[
     str | None,

@@ -66,7 +66,7 @@ class Inference(nn.Module):
         self.register_buffer("samples", draws[divergence(draws).argsort()[: search.samples]])
         self.register_buffer("_drawings", None, persistent=False)
         self.register_buffer("_squares", None, persistent=False)
-        self.register_load_state_dict_post_hook(lambda module, _: module.forget())
+        self.register_load_state_dict_post_hook(lambda module, _: module.forget())  # type: ignore[no-untyped-call]
 
     def fit(self, images: Tensor, prior: float = 1.0) -> Fit:
         """The best sample of each class, refined. `prior` weighs the divergence."""
@@ -118,4 +118,4 @@ class Inference(nn.Module):
         return self.samples[torch.stack(best, 1)]
 
     def _chunks(self, rows: Tensor) -> tuple[Tensor, ...]:
-        return rows.split(GPU_CHUNK if rows.is_cuda else CPU_CHUNK)
+        return torch.split(rows, GPU_CHUNK if rows.is_cuda else CPU_CHUNK)

@@ -116,7 +116,7 @@ class AbsReport:
         if self.bounds:
             yield Table(
                 f"Estimated lower bound on the adversarial L2 distance of {self.bounds[0].model}",
-                "A misclassified digit counts as 0. Each other digit was attacked at its own bound.",
+                "A misclassified digit counts as 0. Each bound above 0 was attacked at its own radius.",
                 [
                     Column("Bound", numeric=False),
                     Column("Median", "quartiles"),
