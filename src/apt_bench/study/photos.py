@@ -110,7 +110,7 @@ def _source(image_set: ImageSet, name: str) -> Source:
     rows = list(column_values(image_set, "id", "label", "status", "license"))
     settings = image_set.manifest.settings
     # Not by the ids, since real photos may be called sample-1.jpg, nor by the name, which a copy changes.
-    sampled = settings.recipe.get("method") == "song"
+    sampled = settings.holds_samples
     record = StudiedSet(
         name=name,
         digest=image_set.manifest.digest,
