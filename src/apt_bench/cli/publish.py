@@ -9,9 +9,7 @@ from apt_bench.cli.options import WorkspaceOption
 
 
 def command(
-    sets: Annotated[
-        list[str], typer.Argument(metavar="SET...", help="A set's name or folder, or v1.")
-    ],
+    sets: Annotated[list[str], typer.Argument(metavar="SET...", help="A set's name or folder, or v1.")],
     repo: Annotated[
         str | None, typer.Option(metavar="OWNER/NAME", help="The Hub dataset. It is created if need be.")
     ] = None,
