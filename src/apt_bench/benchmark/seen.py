@@ -27,7 +27,7 @@ def fingerprint(pixels: Pixels) -> bytes:
     frequencies = (_WAVES @ (small @ [0.299, 0.587, 0.114]) @ _WAVES.T).round(3)
     pattern = np.packbits(frequencies > np.median(frequencies))
     colour = small.mean((0, 1)).round().astype(np.uint8)
-    return bytes.fromhex(pixel_digest(pixels))[:8] + pattern.tobytes() + colour.tobytes()
+    return b"".join([bytes.fromhex(pixel_digest(pixels))[:8], pattern.tobytes(), colour.tobytes()])
 
 
 @dataclass(frozen=True, repr=False)

@@ -20,7 +20,8 @@ ABLATION_NOTES = (
 SWEEP_NOTE = (
     "A recipe that stops at a margin and weighs reconstruction leaves a larger d unspent. Unless it stops "
     "at d, as `paper` does, these rows set stop_margin, lpips and mse to 0 and scale local_distance with d, "
-    "so they are not that recipe's usual sets. Its wall starts at 0.8 d and its colour guard stays. "
+    "so they are not that recipe's usual sets. Above its own d they also raise the rate and ease the colour "
+    "guard. Its wall starts at 0.8 d. "
     "Distance is what the edits reached."
 )
 
@@ -66,12 +67,18 @@ def base_or_sweep(base: AptRecipe, options: ExperimentOptions) -> list[Variant]:
 
 
 def _bound_by(distances: Sequence[float], base: AptRecipe) -> list[Variant]:
-    freed = {} if base.stop_at_distance else {"stop_margin": 0, "lpips": 0, "mse": 0}
     return [
         Variant(
             f"d={d:g}",
             params={"distance": d, "local_distance": round(base.local_distance * d / base.distance, 9)},
-            defaults=freed,
+            defaults={} if base.stop_at_distance else _freed(base, d),
         )
         for d in sorted(distances)
     ]
+
+
+def _freed(base: AptRecipe, d: float) -> dict[str, object]:
+    """The recipe's few steps reach about its own d, and LPIPS grows more slowly than their length."""
+    growth = max(1, d / base.distance)
+    stronger = {"rate": base.rate * growth**1.5, "colour": base.colour / growth**2}
+    return {"stop_margin": 0, "lpips": 0, "mse": 0, **stronger}

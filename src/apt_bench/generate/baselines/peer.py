@@ -73,11 +73,12 @@ class _Module(nn.Module):
 
 def _foolbox(classifier: Classifier, recipe: PgdRecipe) -> Edit:
     try:
-        import foolbox
+        from foolbox.attacks.projected_gradient_descent import LinfProjectedGradientDescentAttack
+        from foolbox.models.pytorch import PyTorchModel
     except ImportError:
         raise InputError("The comparison needs foolbox. Install it with: pip install foolbox") from None
-    model = foolbox.PyTorchModel(_Module(classifier).eval(), bounds=(0, 1), device=classifier.device)
-    attack = foolbox.attacks.LinfPGD(rel_stepsize=recipe.step_share, steps=recipe.steps)
+    model = PyTorchModel(_Module(classifier).eval(), bounds=(0, 1), device=classifier.device)
+    attack = LinfProjectedGradientDescentAttack(rel_stepsize=recipe.step_share, steps=recipe.steps)
 
     def edit(images: Tensor, labels: Tensor, seeds: range) -> Tensor:
         with torch.random.fork_rng(), computing_in(torch.float32, classifier.device):
