@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import torch
 from pydantic import JsonValue
@@ -37,6 +37,8 @@ class Attack(ABC, Generic[Keys]):
     name: str
     recipe: Keys
     networks: dict[str, Network] = field(default_factory=dict, kw_only=True)
+    cpu_batch: ClassVar[int] = 1
+    """How many photos fill a CPU: one where a generator runs, several where only the classifier does."""
 
     @property
     def settings(self) -> dict[str, JsonValue]:

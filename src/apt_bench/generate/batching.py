@@ -15,10 +15,10 @@ MEMORY_SHARE = 0.7
 
 
 class Batcher:
-    """One photo fills a CPU. On a GPU the first photo measures what one costs in memory."""
+    """On a GPU the first photo measures what one costs in memory."""
 
-    def __init__(self, device: torch.device, size: int | None = None) -> None:
-        self.size = size or 1
+    def __init__(self, device: torch.device, size: int | None = None, on_cpu: int = 1) -> None:
+        self.size = size or (on_cpu if device.type == "cpu" else 1)
         self._device = device
         self._measuring = size is None and device.type == "cuda"
 

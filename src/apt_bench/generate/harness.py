@@ -42,7 +42,7 @@ class Harness:
         """`classifier` judges the edits, and `attacked` is the copy of it that the attack differentiates."""
         self.attack, self.attacked, self.seed = attack, attacked, seed
         self.judge = Judge(classifier, distance.on(classifier.device), attack.budget)
-        self.batcher = Batcher(classifier.device, batch_size)
+        self.batcher = Batcher(classifier.device, batch_size, attack.cpu_batch)
         self.diverged: dict[str, str] = {}
         """Why each of these photos has no row, by id. As `resisted`, they would flatter the model."""
 

@@ -19,8 +19,6 @@ from apt_bench.generate.judge import to_pixels, to_tensor
 from apt_bench.generate.keys import PgdRecipe
 
 Edit = Callable[[Tensor, Tensor, range], Tensor]
-CPU_BATCH = 10
-"""Larger batches would slow foolbox down on a CPU, and flatter us."""
 
 
 @dataclass
@@ -36,19 +34,13 @@ def race_foolbox(classifier: Classifier, photos: Sequence[Photo], recipe: PgdRec
     """By contender. They take turns batch by batch, so that a busy machine slows them alike."""
     keep_freed_memory()
     device, attack = classifier.device, Pgd("pgd", recipe)
-    size = MAX_BATCH if device.type == "cuda" else CPU_BATCH
+    size = MAX_BATCH if device.type == "cuda" else attack.cpu_batch
     exact, fast = map(classifier.optimized, ("fp32", tuning_precision(recipe, device)))
-
-    def as_generate_runs_it(images: Tensor, labels: Tensor, seeds: range) -> Tensor:
-        if device.type == "cuda":
-            return attack(fast, images, labels, seeds)
-        rows = zip(images.split(1), labels.split(1), seeds, strict=True)
-        return torch.cat([attack(fast, image, label, [seed]) for image, label, seed in rows])
 
     trials = {
         f"foolbox, fp32, batches of {size}": Trial(_foolbox(classifier, recipe)),
         f"pgd, fp32, batches of {size}": Trial(partial(attack, exact)),
-        f"pgd, {fast.precision}, as `generate` runs it": Trial(as_generate_runs_it),
+        f"pgd, {fast.precision}, as `generate` runs it": Trial(partial(attack, fast)),
     }
     for start in range(0, len(photos), size):
         batch = photos[start : start + size]

@@ -13,6 +13,8 @@ from apt_bench.generate.pivots import PivotAttack
 
 
 class Pgd(Attack[PgdRecipe]):
+    cpu_batch = 10
+
     def __call__(
         self, classifier: Classifier, images: Tensor, labels: Tensor, seeds: Sequence[int]
     ) -> Tensor:

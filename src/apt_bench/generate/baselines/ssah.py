@@ -24,6 +24,7 @@ INSIDE = 1 - 1e-5
 
 @dataclass(frozen=True, eq=False)
 class Ssah(Attack[SsahRecipe]):
+    cpu_batch = 10
     pool: Tensor
     """The images from which each photo's negative is drawn. The authors' is the batch, which would make
     an edit depend on its neighbours."""
