@@ -43,6 +43,10 @@ def text_digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
+def seed_for(*parts: object) -> int:
+    return int(text_digest(*parts)[:15], 16)
+
+
 def slug(name: str) -> str:
     """A form of `name` that is safe as a file name and as a Hub config. Different names may collide."""
     return re.sub(r"[^A-Za-z0-9_.]+", "-", name)[-80:].strip("-.") or "unnamed"

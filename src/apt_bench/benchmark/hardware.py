@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 import torch
 
+from apt_bench.benchmark.identity import Precision
+
 
 def default_device() -> torch.device:
     """CUDA when present; under `torchrun`, this worker's own card."""
@@ -24,6 +26,10 @@ def fast_dtype(device: torch.device) -> torch.dtype:
         capabilities = torch.cpu.get_capabilities()
         native = any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
     return torch.bfloat16 if native else torch.float32
+
+
+def fast_precision(device: torch.device) -> Precision:
+    return "bf16" if fast_dtype(device) == torch.bfloat16 else "fp32"
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from apt_bench.benchmark.identity import ModelIdentity
 from apt_bench.benchmark.records import Digest, Record, StoredRecord
 
 MANIFEST_FILE = "manifest.json"
+SAMPLE_PREFIX = "sample-"
 SET_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$"
 """Valid as a folder and as a Hub config."""
 
@@ -32,6 +33,10 @@ class Settings(Record):
     def holds_samples(self) -> bool:
         """Whether the originals are a generator's samples, and not photos."""
         return self.recipe.get("method") == "song"
+
+    def photo_id(self, row_id: str) -> str:
+        """Of the photo that a row stands for. A real photo's own id may start with the prefix too."""
+        return row_id.removeprefix(SAMPLE_PREFIX) if self.holds_samples else row_id
 
 
 class Shard(Record):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
-from apt_bench.benchmark.files import text_digest
+from apt_bench.benchmark.files import seed_for
 from apt_bench.finetune.options import TrainingOptions
 from apt_bench.finetune.workers import Workers
 
@@ -50,10 +50,6 @@ class Share:
     """How many examples the run has taken before each of these."""
     total: int
     """The size of the whole batch."""
-
-
-def seed_for(*parts: object) -> int:
-    return int(text_digest(*parts)[:15], 16)
 
 
 def shuffled(count: int, *seed: object) -> Tensor:

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from apt_bench.benchmark.files import seed_for
 from apt_bench.benchmark.pixels import SIZE, Pixels
-from apt_bench.finetune.batches import seed_for, shuffled
+from apt_bench.finetune.batches import shuffled
 from apt_bench.finetune.options import FinetuneOptions
 from apt_bench.finetune.pictures import Kind, Pictures
 from apt_bench.generate.judge import to_tensor

@@ -4,10 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import get_args
 
-import torch
-
 from apt_bench.benchmark.errors import InputError
-from apt_bench.benchmark.hardware import default_device, fast_dtype
+from apt_bench.benchmark.hardware import default_device, fast_precision
 from apt_bench.benchmark.identity import Precision
 from apt_bench.generate.descent import Norm
 
@@ -61,10 +59,6 @@ class TrainingOptions:
         return math.ceil(examples / self.batch_size)
 
 
-def _fast_precision() -> Precision:
-    return "bf16" if fast_dtype(default_device()) == torch.bfloat16 else "fp32"
-
-
 @dataclass(frozen=True)
 class FinetuneOptions(TrainingOptions):
     """The same options, with defaults that suit a pretrained network."""
@@ -75,7 +69,7 @@ class FinetuneOptions(TrainingOptions):
     clean_share: float = 0.5
     """The share of clean photos among the examples. The rest are the sets' edits, or attacked by `pgd`."""
     train_mode: bool = False
-    precision: Precision = field(default_factory=_fast_precision)
+    precision: Precision = field(default_factory=lambda: fast_precision(default_device()))
     augment: bool = False
     """Mirrors and shifts at random. Off by default, since many edits no longer fool after either."""
 

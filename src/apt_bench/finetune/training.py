@@ -11,10 +11,11 @@ from torch.utils.data import Dataset
 
 from apt_bench.benchmark.classifier import DTYPES
 from apt_bench.benchmark.errors import InputError
+from apt_bench.benchmark.files import seed_for
 from apt_bench.benchmark.hardware import computing_in
 from apt_bench.benchmark.notes import note, progress_bar
 from apt_bench.benchmark.read_ahead import read_ahead
-from apt_bench.finetune.batches import DatasetExamples, Examples, Share, seed_for, shares
+from apt_bench.finetune.batches import DatasetExamples, Examples, Share, shares
 from apt_bench.finetune.checkpoint import Checkpoint
 from apt_bench.finetune.options import Pgd, TrainingOptions
 from apt_bench.finetune.workers import Workers, join_workers

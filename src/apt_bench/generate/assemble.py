@@ -10,7 +10,7 @@ from apt_bench.benchmark.classes import Classes, display_names, imagenet_classes
 from apt_bench.benchmark.classifier import DTYPES, weights_digest
 from apt_bench.benchmark.distance import Distance
 from apt_bench.benchmark.errors import InputError
-from apt_bench.benchmark.hardware import fast_dtype
+from apt_bench.benchmark.hardware import fast_precision
 from apt_bench.benchmark.identity import Precision
 from apt_bench.benchmark.manifest import Network
 from apt_bench.benchmark.models import for_classes, load_classifier
@@ -38,7 +38,7 @@ Keys = TypeVar("Keys", bound=Recipe)
 def tuning_precision(recipe: Recipe, device: torch.device) -> Precision:
     if recipe.precision != "auto":
         return recipe.precision
-    return "bf16" if fast_dtype(device) == torch.bfloat16 else "fp32"
+    return fast_precision(device)
 
 
 def assemble(

@@ -10,7 +10,7 @@ import torch
 from apt_bench.benchmark.classifier import Classifier
 from apt_bench.benchmark.distance import Distance
 from apt_bench.benchmark.errors import EnvironmentFailure
-from apt_bench.benchmark.files import text_digest
+from apt_bench.benchmark.files import seed_for
 from apt_bench.benchmark.notes import note, progress_bar, worker_rank
 from apt_bench.benchmark.photos import Photo
 from apt_bench.benchmark.pixels import Pixels
@@ -26,7 +26,7 @@ Loaded = tuple[Photo, Pixels]
 
 def photo_seed(seed: int, photo_id: str) -> int:
     """Order, resuming and the number of workers change no draw."""
-    return int(text_digest(seed, photo_id)[:15], 16)
+    return seed_for(seed, photo_id)
 
 
 class Harness:

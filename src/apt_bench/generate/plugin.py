@@ -3,7 +3,6 @@
 import inspect
 import math
 import os
-import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -28,10 +27,6 @@ Scalar = int | float | bool | str | None
 FIRST_THAT_FITS = Field(union_mode="left_to_right")
 REAL = Annotated[float | Number, FIRST_THAT_FITS]
 """Such as 0.5, 8/255 or inf."""
-
-
-def names_function(source: str) -> bool:
-    return bool(re.search(r"\.py:\w+$", source))
 
 
 @dataclass(frozen=True)

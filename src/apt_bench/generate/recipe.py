@@ -11,9 +11,10 @@ from pydantic import ValidationError
 
 from apt_bench.benchmark.errors import InputError
 from apt_bench.benchmark.files import BUNDLED, slug
+from apt_bench.benchmark.models.from_python import names_function
 from apt_bench.benchmark.records import explain
 from apt_bench.generate.keys import METHODS, ChainRecipe, Recipe
-from apt_bench.generate.plugin import Plugin, names_function
+from apt_bench.generate.plugin import Plugin
 
 RECIPES = BUNDLED / "generate"
 Link = str | Path | Callable[..., Any]

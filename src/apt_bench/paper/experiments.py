@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from apt_bench.benchmark.errors import InputError
-from apt_bench.generate.plugin import names_function
+from apt_bench.benchmark.models.from_python import names_function
 from apt_bench.generate.set_names import public_name
 from apt_bench.leaderboard.show.view import picture_format
 from apt_bench.paper import ablations

@@ -205,7 +205,7 @@ def holds_samples(image_set: ImageSet) -> bool:
 
 
 def photo_id(row_id: str, image_set: ImageSet) -> str:
-    return row_id.removeprefix("sample-") if holds_samples(image_set) else row_id
+    return image_set.manifest.settings.photo_id(row_id)
 
 
 def _distinct(models: Iterable[Classifier]) -> list[Classifier]:

@@ -17,7 +17,6 @@ from apt_bench.leaderboard.credit import declares_licence
 from apt_bench.study.key import REAL, StudiedSet
 
 FEWEST_PHOTOS = 4
-SAMPLE_PREFIX = "sample-"
 
 
 @dataclass(frozen=True)
@@ -109,17 +108,15 @@ def draw_photos(sources: Sequence[Source], count: int, seed: int, unlicensed: bo
 def _source(image_set: ImageSet, name: str) -> Source:
     rows = list(column_values(image_set, "id", "label", "status", "license"))
     settings = image_set.manifest.settings
-    # Not by the ids, since real photos may be called sample-1.jpg, nor by the name, which a copy changes.
-    sampled = settings.holds_samples
     record = StudiedSet(
         name=name,
         digest=image_set.manifest.digest,
         recipe_name=settings.recipe_name,
         source_model=settings.source_model.name,
-        has_real_originals=not sampled,
+        has_real_originals=not settings.holds_samples,
     )
     entries = {
-        row["id"].removeprefix(SAMPLE_PREFIX if sampled else ""): Entry(
+        settings.photo_id(row["id"]): Entry(
             position, row["label"], row["status"] == "skipped", declares_licence(row["license"])
         )
         for position, row in enumerate(rows)

@@ -26,6 +26,10 @@ from apt_bench.benchmark.origin import Origin
 Output = TypeVar("Output")
 
 
+def names_function(source: str) -> bool:
+    return bool(re.search(r"\.py:\w+$", source))
+
+
 def use_function(target: str, use: Callable[[Callable[..., object]], Output]) -> tuple[Output, list[str]]:
     """What `use` makes of `file.py:function`, and the digests of the file and the neighbours it imported."""
     file, _, function = target.rpartition(":")

@@ -1,7 +1,6 @@
 """Picks the loader for a model, and joins what it finds with what the user declared."""
 
 import importlib
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -90,7 +89,7 @@ def _load(model: object, declared: Declared) -> Loaded:
     if not isinstance(model, str | Path):
         raise InputError(f"A model is a name or a torch.nn.Module, not a {type(model).__name__}.")
     name = str(model)
-    if re.search(r"\.py:\w+$", name):
+    if from_python.names_function(name):
         return from_python.load_factory(name, declared, _steps_of)
     if name.lower().endswith(".onnx"):
         return replace(from_onnx.load(name, declared, _steps_of), origin=Origin("onnx"))

@@ -8,6 +8,7 @@ from filelock import FileLock
 
 from apt_bench.benchmark.classes import Classes
 from apt_bench.benchmark.files import text_digest, write_atomically
+from apt_bench.benchmark.manifest import SAMPLE_PREFIX
 from apt_bench.benchmark.photos import Photo, PhotoOptions, PhotoSource
 from apt_bench.benchmark.photos.source import ticket
 from apt_bench.benchmark.pixels import encode_png
@@ -32,7 +33,7 @@ def samples_for(photos: PhotoSource, attack: Song, seed: int, cache: Path) -> Ph
     device = attack.auxiliary.device
 
     def sample(photo: Photo) -> Photo:
-        name = f"sample-{photo.id}"
+        name = SAMPLE_PREFIX + photo.id
         own_seed = photo_seed(seed, name)
         key = text_digest(attack.generator.network.weights, attack.recipe.precision, photo.label, own_seed)
         path = cache / "samples" / f"{key}.png"
