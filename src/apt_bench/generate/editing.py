@@ -23,6 +23,7 @@ from apt_bench.photos.tensors import to_pixels, to_tensor
 from apt_bench.runtime.batching import Batcher
 from apt_bench.runtime.device import computing_in
 from apt_bench.runtime.errors import InputError
+from apt_bench.runtime.read_ahead import in_threads
 
 JPEG_QUALITY = 30
 BLUR_SIGMA = 1.0
@@ -50,7 +51,7 @@ class Editor:
 
     def rows(self, photos: Sequence[Photo]) -> list[Row | None]:
         """In order. None stands for a photo on which the attack broke down."""
-        loaded = [(photo, photo.read(self._settings.size)) for photo in photos]
+        loaded = in_threads(lambda photo: (photo, photo.read(self._settings.size)), photos, self._device)
         skipped = [is_skipped(~wrong) for wrong in self._wrong(loaded)]
         to_edit = [one for one, skip in zip(loaded, skipped, strict=True) if not skip]
         edited = iter(self.batcher.map(self._edited_rows, to_edit))
@@ -94,9 +95,13 @@ class Editor:
     def _judged(self, photos: Sequence[Photo], originals: Sequence[Pixels], edits: list[Pixels]) -> list[Row]:
         """An edit over budget is discarded."""
         patches: list[bytes | None] = [None] * len(edits)
-        for index, original in enumerate(originals if self._settings.lossy else ()):
-            most = round(PATCH_BYTES_PER_PIXEL * len(original) ** 2)
-            edits[index], patches[index] = through_lossy_patch(original, edits[index], max_bytes=most)
+
+        def through_patch(index: int) -> None:
+            most = round(PATCH_BYTES_PER_PIXEL * self._settings.size**2)
+            edits[index], patches[index] = through_lossy_patch(originals[index], edits[index], max_bytes=most)
+
+        if self._settings.lossy:
+            in_threads(through_patch, range(len(edits)), self._device)
         with computing_in(torch.float32, self._device):
             reference = self._distance.describe(to_tensor(originals, self._device))
             gap = self._distance(to_tensor(edits, self._device), reference)
@@ -104,14 +109,13 @@ class Editor:
         for index, used in enumerate(budget_used(self._attack.budget, gap).tolist()):
             if not used <= 1:
                 edits[index], patches[index], distances[index] = originals[index], None, [0.0, 0.0]
-        forms = [
-            (photo, form)
-            for photo, edit in zip(photos, edits, strict=True)
-            for form in (edit, after_jpeg(edit), after_blur(edit))
-        ]
+        copies = in_threads(lambda edit: (edit, after_jpeg(edit), after_blur(edit)), edits, self._device)
+        forms = [(photo, form) for photo, three in zip(photos, copies, strict=True) for form in three]
         verdicts = self._wrong(forms).reshape(len(photos), 3, -1).tolist()
-        return [
-            replace(
+
+        def row(index: int) -> Row:
+            plain, jpeg, blur = verdicts[index]
+            return replace(
                 self._unedited_row(photos[index], originals[index]),
                 image=encode_png(edits[index]),
                 status="fooled" if all(plain) else "resisted",
@@ -122,8 +126,8 @@ class Editor:
                 fooled_sources=tuple(plain),
                 patch=patches[index],
             )
-            for index, (plain, jpeg, blur) in enumerate(verdicts)
-        ]
+
+        return in_threads(row, range(len(edits)), self._device)
 
 
 @torch.enable_grad()

@@ -23,6 +23,7 @@ from apt_bench.photos.pixels import Pixels
 from apt_bench.runtime.device import computing_in, default_device
 from apt_bench.runtime.errors import InputError
 from apt_bench.runtime.files import text_digest
+from apt_bench.runtime.read_ahead import in_threads
 from apt_bench.runtime.records import Precision
 
 Library = Literal["timm", "transformers", "torchvision", "factory", "module", "zero-shot", "onnx"]
@@ -101,7 +102,7 @@ class Classifier:
         return logits
 
     def predict(self, images: Iterable[Pixels]) -> list[int]:
-        return self.score(torch.stack([self.prepare(image) for image in images])).argmax(1).tolist()
+        return self.score(torch.stack(in_threads(self.prepare, list(images), self.device))).argmax(1).tolist()
 
     def normalize(self, images: Tensor) -> Tensor:
         mean, std = self._statistics.unbind()

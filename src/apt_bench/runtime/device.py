@@ -54,6 +54,7 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     else:
         # Private, but older releases of PyTorch lack the public `get_capabilities`.
         native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        native = native and torch.ops.mkldnn._is_mkldnn_bf16_supported()  # ONEDNN_MAX_CPU_ISA can forbid it
     return torch.bfloat16 if native else torch.float32
 
 

@@ -1,7 +1,7 @@
 """Threads that prepare the next items while the current one is in use."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -36,3 +36,10 @@ def read_ahead(
             yield oldest, future.result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def in_threads(work: Callable[[Item], Done], items: Sequence[Item], device: torch.device) -> list[Done]:
+    """`work` on each item of a batch, for which a GPU would otherwise wait longer than it computes."""
+    if device.type == "cpu":
+        return list(map(work, items))
+    return [done for _, done in read_ahead(work, items, len(items), device)]
