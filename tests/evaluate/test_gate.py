@@ -404,5 +404,5 @@ def test_minimal_edits_gate_no_other_model():
 def test_copies_of_photos_never_turn_a_failure_into_a_pass():
     hashes = [f"{number:016x}" for number in [*[0, 1, 2] * 4, *range(3, 11)]]
     copied = changed(result([1] * 12 + [0] * 8), photo_hashes=hashes)
-    with pytest.raises(InputError, match="counted once"):
-        Gate(min_accuracy=0.5).check([copied])
+    [check] = Gate(min_accuracy=0.5).check([copied]).checks
+    assert not check.passed and f"accuracy {3 / 11:.4g} is below" in check.finding

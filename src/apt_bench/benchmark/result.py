@@ -160,8 +160,9 @@ class Result(ChecksummedRecord):
 
     @property
     def fooled_counts(self) -> tuple[int, int]:
-        """How many edits fooled the set's sources, and how many of those fool this model."""
-        rows = [index for index, status in enumerate(self.statuses or "") if status == "f"]
+        """On how many photos the set's edits fooled its sources, and on how many of those this model."""
+        photos = self.photo_hashes or self.ids
+        rows = {photos[i]: i for i, status in enumerate(self.statuses or "") if status == "f"}.values()
         return len(rows), sum(self.edited.predictions[index] != self.labels[index] for index in rows)
 
     def at(self, severity: int) -> Answers | None:

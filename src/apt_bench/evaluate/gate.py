@@ -135,13 +135,10 @@ class Gate:
                 )
                 continue
             sign, words = (1, ("below", "at least")) if rule.startswith("min") else (-1, ("above", "at most"))
-            passed = sign * value >= sign * limit
+            passed = _meets(value, limit, sign)
             worst = figure(_worst_case(rows))
             doubt = _too_few(rows, rule) or _guessing(result, rows) or _too_weak(result, rule)
-            once = figure(_first_copies(rows)) if passed else None
-            if not doubt and once is not None and sign * once < sign * limit:
-                doubt = f"With each photo counted once, the {title} is {once:.4g}. Remove the copies."
-            if not doubt and worst is not None and sign * worst >= sign * limit:
+            if not doubt and worst is not None and _meets(worst, limit, sign):
                 doubt = (
                     f"With every edit wrong, the {title} would be {worst:.4g} and pass too. Tighten "
                     f"{_flag(rule)}, or use a set with fewer unedited rows."
@@ -150,16 +147,12 @@ class Gate:
 
 
 _FIGURES: dict[str, tuple[str, Callable[[Outcomes], float | None]]] = {
-    "min_accuracy": ("accuracy", lambda rows: float(rows.right.mean())),
+    "min_accuracy": ("accuracy", lambda rows: rows.mean(rows.right)),
     "max_success_rate": (
         "success rate",
-        lambda rows: float((~rows.right[rows.clean_right]).mean()) if rows.clean_right.any() else None,
+        lambda rows: rows.mean(~rows.right, rows.clean_right) if rows.clean_right.any() else None,
     ),
-    # Rounded, or a sum of fifths could miss a threshold that it meets exactly.
-    "min_score": (
-        "score",
-        lambda rows: None if rows.scores is None else round(float(rows.scores.mean()), 12),
-    ),
+    "min_score": ("score", lambda rows: None if rows.scores is None else rows.mean(rows.scores)),
     "min_breaking_distance": (
         "breaking distance",
         lambda rows: (
@@ -169,6 +162,11 @@ _FIGURES: dict[str, tuple[str, Callable[[Outcomes], float | None]]] = {
         ),
     ),
 }
+
+
+def _meets(value: float, limit: float, sign: int) -> bool:
+    """Rounded, or a sum of fifths could miss a threshold that it meets exactly."""
+    return sign * round(value - limit, 12) >= 0
 
 
 def _flag(rule: str) -> str:
@@ -187,14 +185,6 @@ def _worst_case(rows: Outcomes) -> Outcomes:
     )
 
 
-def _first_copies(rows: Outcomes) -> Outcomes:
-    """One row for each distinct photo."""
-    first = np.unique(rows.photos, return_index=True)[1]
-    columns = {key: column[first] for key, column in vars(rows).items() if isinstance(column, np.ndarray)}
-    right_at = tuple(None if right is None else right[first] for right in rows.right_at)
-    return replace(rows, **columns, right_at=right_at)
-
-
 def _too_weak(result: Result, rule: str) -> str | None:
     if not result.set.minimal or (result.white_box and rule != "min_score"):
         return None
@@ -208,14 +198,14 @@ def _too_weak(result: Result, rule: str) -> str | None:
 
 def _too_few(rows: Outcomes, rule: str) -> str | None:
     """Why these rows are too few to hold a model to a threshold."""
-    if (edits := len(set(rows.photos[rows.has_edit]))) < LEAST_PHOTOS:
+    if (edits := rows.count(rows.has_edit)) < LEAST_PHOTOS:
         return (
             f"Only {edits} distinct photos have an edit, and a gate needs {LEAST_PHOTOS}. Use more photos, "
             "and check their labels: a photo that the source model gets wrong is not edited."
         )
     if rule in ("min_accuracy", "min_score"):
         return None
-    if (right := len(set(rows.photos[rows.has_edit & rows.clean_right]))) < LEAST_PHOTOS:
+    if (right := rows.count(rows.has_edit & rows.clean_right)) < LEAST_PHOTOS:
         return f"It gets only {right} edited photos right when clean, and a gate needs {LEAST_PHOTOS}."
     return None
 
@@ -251,14 +241,14 @@ def _is_export_of_a_source(result: Result, rows: Outcomes, statuses: str | None)
         return False
     recorded = np.array(list(statuses))[~np.isin(result.ids, result.set.flagged)]
     fooled = recorded == "f"
-    if fooled.sum() < LEAST_PHOTOS or np.mean(~rows.right[fooled]) < COPY_AGREEMENT:
+    if rows.count(fooled) < LEAST_PHOTOS or rows.mean(~rows.right, fooled) < COPY_AGREEMENT:
         return False
     # The other statuses of a panel say nothing of any one source.
-    return len(sources) > 1 or bool(np.mean(rows.statuses.astype("U1") == recorded) >= COPY_AGREEMENT)
+    return len(sources) > 1 or rows.mean(rows.statuses.astype("U1") == recorded) >= COPY_AGREEMENT
 
 
 def _missing_rows(result: Result) -> str | None:
-    given = result.set.n + result.unreadable
+    given = len(set(result.photo_hashes or result.ids)) + result.unreadable
     if result.unreadable <= MOST_UNREADABLE * given:
         return None
     return (

@@ -15,7 +15,7 @@ from apt_bench.benchmark.severity import SEVERITIES
 from apt_bench.benchmark.store import model_key
 from apt_bench.benchmark.workspace import SAMPLE
 from apt_bench.evaluate.scoring import Evaluation
-from apt_bench.metrics.scores import Estimate, Scores
+from apt_bench.metrics.scores import Estimate, Outcomes, Scores
 from apt_bench.models.identity import ModelIdentity
 from apt_bench.reporting.labels import model_labels
 from apt_bench.runtime.markup import terminal_text
@@ -138,9 +138,11 @@ def as_text(evaluation: Evaluation) -> str:
         for baseline in {id(one): one for _, one in pairs if one}.values():
             own = "" if baseline.set.digest == info.digest else ", on its own set"
             rows.append((f"{labels[baseline.model]} (baseline{own})", baseline))
+        photos, kept = Outcomes.of(ranked[0]).count(), info.n - len(info.flagged)
+        copies = f" in {kept} rows" if kept != photos else ""
         flagged = f" and {len(info.flagged)} flagged ones that are left out" if info.flagged else ""
         lines += [
-            f"{info.name}: {info.n - len(info.flagged)} photos{flagged}, recipe {info.recipe_name}, made for "
+            f"{info.name}: {photos} photos{copies}{flagged}, recipe {info.recipe_name}, made for "
             f"{info.source_names} (digest {info.digest[:12]}), scored in {ranked[0].precision}",
             "",
             *_tables([(label, result, Scores.of(result)) for label, result in rows]),

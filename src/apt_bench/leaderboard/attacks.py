@@ -52,7 +52,8 @@ class AttackRow:
 
     @property
     def typical_distance(self) -> float:
-        edited = self.distances[self.distances > 0]
+        by_photo = self.scored.any_result.rows.by_photo(self.distances)
+        edited = by_photo[by_photo > 0]
         return float(np.median(edited)) if len(edited) else 0.0
 
     @property
@@ -71,7 +72,7 @@ class AttackRow:
         )
         step = np.interp(reached, SHARE_OF_DISTANCE, range(len(SHARE_OF_DISTANCE)))
         weights = np.maximum(0, 1 - np.abs(step - np.array(SEVERITIES)[:, None]))
-        at_risk = [one.rows.clean_right / one.rows.clean_right.sum() for one in models]
+        at_risk = [one.rows.weights(one.rows.clean_right) for one in models]
         failures = [(weights * ~np.array(one.rows.right_at)).sum(0) for one in models]
         photos = np.unique(self.scored.any_result.rows.photos, return_inverse=True)[1]
         successes = np.mean(np.multiply(failures, at_risk), axis=0)

@@ -133,7 +133,7 @@ class Relatives:
             return False
         with suppress(InputError):
             fooled = np.array(at_hand.column("status"))[result.positions] == "fooled"
-            return bool(fooled.sum() >= 6 and np.mean(~result.rows.right[fooled]) >= 0.95)
+            return result.rows.count(fooled) >= 6 and result.rows.mean(~result.rows.right, fooled) >= 0.95
         return False
 
     def _nothing_to_compare(self, result: BoardResult) -> bool:
@@ -153,7 +153,7 @@ class Relatives:
         """On an easy task unrelated models are sure of the same photos, but fail on other edits."""
         sketched = {a.model.weights, b.model.weights} <= self._sketched.keys()
         unrelated = sketched and not self._kinship(a.model, b.model)
-        return unrelated and bool(np.mean(a.rows.right == b.rows.right) < COPY_AGREEMENT)
+        return unrelated and a.rows.mean(a.rows.right == b.rows.right) < COPY_AGREEMENT
 
     def _copies(self, model: ModelIdentity, original: ModelIdentity) -> bool:
         by_answers = (model.weights, original.weights) in self._same_answers
@@ -181,8 +181,8 @@ def answers_alike(a: BoardResult, b: BoardResult) -> bool:
 
     Equal predictions alone would not show it: with few classes, any two models that fail agree.
     """
-    return bool(np.mean(a.predictions[0] == b.predictions[0]) >= COPY_AGREEMENT) and all(
-        _rank_correlation(ours, theirs) >= COPY_CORRELATION
+    return a.rows.mean(a.predictions[0] == b.predictions[0]) >= COPY_AGREEMENT and all(
+        _rank_correlation(a.rows.by_photo(ours), b.rows.by_photo(theirs)) >= COPY_CORRELATION
         for ours, theirs in ((a.clean_confidences, b.clean_confidences), (a.confidences, b.confidences))
     )
 
@@ -203,9 +203,10 @@ def _rank_correlation(a: NDArray[np.float64], b: NDArray[np.float64]) -> float:
 def _reproduces_statuses(result: BoardResult, at_hand: SetAtHand) -> bool:
     with suppress(InputError):
         statuses = np.array(at_hand.column("status"))[result.positions]
-        fooled = statuses == "fooled"
-        telling = len(fooled) >= ENOUGH_PHOTOS and min(fooled.sum(), (~fooled).sum()) >= FEWEST_OF_A_STATUS
-        return bool(telling and np.mean(result.rows.statuses == statuses) >= STATUS_AGREEMENT)
+        rows, fooled = result.rows, statuses == "fooled"
+        rarer = min(rows.count(fooled), rows.count(~fooled))
+        telling = rows.count() >= ENOUGH_PHOTOS and rarer >= FEWEST_OF_A_STATUS
+        return telling and rows.mean(rows.statuses == statuses) >= STATUS_AGREEMENT
     return False
 
 

@@ -1,7 +1,7 @@
 """Means over sets and paired tests, with the photo as the unit.
 
 Two sets made from the same photos are not independent: a hard photo is hard in both. So a photo's rows
-are added up first, and variances are taken over photos.
+are combined first, and variances are taken over photos. Within a set, every photo has the same weight.
 """
 
 from bisect import bisect_left
@@ -45,7 +45,7 @@ class Photos:
 
     def shares(self, results: Sequence[BoardResult], column: Column) -> Values:
         """Each photo's share of the mean over sets of the mean of `column`."""
-        return self._sums(results, [column(one.rows) / one.scores.n for one in results])
+        return self._sums(results, [column(one.rows) * one.rows.weights() for one in results])
 
     def mean_scores(self, results: Sequence[BoardResult], victim_on: Sequence[BoardResult]) -> Scores:
         """The success rates are of transfer: they cover only the results in `victim_on`."""
@@ -85,14 +85,15 @@ class Photos:
         if not self.known and len(results) > 1:
             return _widest([self._rate([one], hit, counted) for one in results])
         hits, masks = ([column(one.rows) for one in results] for column in (hit, counted))
-        row_weights = [mask / mask.sum() for mask in masks]
+        row_weights = [one.rows.weights(mask) for one, mask in zip(results, masks, strict=True)]
         weights = self._sums(results, row_weights)
         shares = self._sums(results, [hits * weight for hits, weight in zip(hits, row_weights, strict=True)])
-        rate = float(mean(Fraction(int(h[m].sum()), int(m.sum())) for h, m in zip(hits, masks, strict=True)))
+        rates = (one.rows.mean(h, m) for one, h, m in zip(results, hits, masks, strict=True))
+        rate = float(mean(Fraction(one).limit_denominator() for one in rates))  # so that 0.1 and 0.7 give 0.4
         if rate in (0, 1):
             return wilson(rate, 1 / float(weights @ weights))
         variance = float(np.square(shares - rate * weights).sum())
-        photos = [len(set(one.rows.photos[mask])) for one, mask in zip(results, masks, strict=True)]
+        photos = [one.rows.count(mask) for one, mask in zip(results, masks, strict=True)]
         if_independent = rate * (1 - rate) * sum(1 / count for count in photos) / len(results) ** 2
         return wilson(rate, rate * (1 - rate) / max(variance, if_independent))
 

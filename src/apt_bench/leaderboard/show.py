@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Literal, Self
 
 import numpy as np
@@ -20,7 +21,7 @@ from apt_bench.benchmark.selection import RowCursor, column_values, rows_at
 from apt_bench.benchmark.severity import FULL, SEVERITIES, at_severity, reversed_edit
 from apt_bench.benchmark.store import COMMITTED, model_key, set_key
 from apt_bench.benchmark.workspace import Workspace
-from apt_bench.metrics.scores import proportion
+from apt_bench.metrics.scores import Estimate, wilson
 from apt_bench.photos.classes import display_names
 from apt_bench.photos.pixels import Pixels, decode_png
 from apt_bench.reporting.credit import Credit
@@ -158,19 +159,34 @@ class SetView:
 
     @property
     def _summary(self) -> str:
-        n, result = len(self.positions), self.result
+        n, photos = len(self.positions), len({self._photos[i] for i in self.positions})
+        size = counted(photos, "photo") + f" in {n:,} rows" * (n != photos)
         if self.other:
-            return (
-                f"{counted(n, 'photo')}: {self._models[0]} lost {len(self._lost(0)):,} and won "
-                f"{len(self._lost(1)):,}."
-            )
-        clean, edited = (
-            sum(self._right(side, i) for i in self.positions) for side in (result.clean, result.edited)
-        )
+            return f"{size}: {self._models[0]} lost {len(self._lost(0)):,} and won {len(self._lost(1)):,}."
+        clean, edited = self._accuracies(self.positions)
+        at_risk = sum(self._right(self.result.clean, i) for i in self.positions)
         return (
-            f"{counted(n, 'photo')}: {percent(clean / n)}% right when clean, {percent(edited / n)}% when "
-            f"edited. Fooled on {sum(map(self._fooled, self.positions)):,} of {clean:,}."
+            f"{size}: {clean}% right when clean, {edited}% when edited. "
+            f"Fooled on {sum(map(self._fooled, self.positions)):,} of {at_risk:,}."
         )
+
+    @cached_property
+    def _photos(self) -> list[str]:
+        return self.result.photo_hashes or self.result.ids
+
+    def _share(self, hits: Iterable[bool], positions: Sequence[int]) -> Estimate:
+        """As in `Scores`, each photo counts once."""
+        by_photo: dict[str, list[bool]] = {}
+        for position, hit in zip(positions, hits, strict=True):
+            by_photo.setdefault(self._photos[position], []).append(hit)
+        return wilson(fmean(map(fmean, by_photo.values())), len(by_photo))
+
+    def _accuracies(self, positions: Sequence[int]) -> list[str]:
+        """On the originals and on the edits, in percent."""
+        return [
+            percent(self._share((self._right(side, i) for i in positions), positions).value)
+            for side in (self.result.clean, self.result.edited)
+        ]
 
     def _right(self, answers: Answers, position: int) -> bool:
         return answers.predictions[position] == self.result.labels[position]
@@ -222,14 +238,11 @@ class SetView:
         def row(label: int) -> list[Cell]:
             own = by_class[label]
             mistakes = Counter(self._classes[result.edited.predictions[i]] for i in own if self._fooled(i))
-            shares = (
-                sum(self._right(side, i) for i in own) / len(own) for side in (result.clean, result.edited)
-            )
             commonest = mistakes.most_common(1)[0][0] if mistakes else BLANK
             texts = (
                 self._classes[label],
-                str(len(own)),
-                *map(percent, shares),
+                str(len({self._photos[i] for i in own})),
+                *self._accuracies(own),
                 str(mistakes.total()),
                 commonest,
             )
@@ -288,9 +301,8 @@ class SetView:
             clean, edited = (
                 np.array(side.predictions)[self.positions] for side in (result.clean, result.edited)
             )
-            columns.append(
-                [estimate_cell(proportion(answers == labels)) for answers in (clean, *parts, edited)]
-            )
+            hits = (answers == labels for answers in (clean, *parts, edited))
+            columns.append([estimate_cell(self._share(right, self.positions)) for right in hits])
         rows = [
             [Cell(title), *cells]
             for title, *cells in zip(("Original", *PARTS, "Whole edit"), *columns, strict=True)

@@ -262,7 +262,7 @@ def _transfer_cell(scored: ScoredSet, key: str) -> Cell:
     if (result := scored.results.get(key)) is None:
         return Cell(BLANK)
     scores, success = result.scores, estimate_cell(result.scores.success_rate)
-    detail = f"{percent(scores.accuracy.value)} / {percent(result.confidences.mean())}"
+    detail = f"{percent(scores.accuracy.value)} / {percent(result.rows.mean(result.confidences))}"
     detail += f"; clear {percent(scores.clear_success_rate.value)}" if scores.clear_success_rate else ""
     return Cell(success.text + "*" * scored.verdicts[key].white_box, detail, success.value)
 

@@ -1,7 +1,7 @@
 """Every figure of a result, derived from its rows, with the intervals and paired tests behind them."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Self
 
 import numpy as np
@@ -83,16 +83,18 @@ class Outcomes:
     @property
     def near_chance(self) -> bool:
         """By Cohen's kappa on the originals, which is 0 for a constant answer however uneven the classes."""
-        classes, counts = np.unique(self.labels, return_counts=True)
-        true = counts / len(self.labels)
-        given = np.array([np.mean(self.clean_predictions == label) for label in classes])
+        classes = np.unique(self.labels)
+        true, given = (
+            np.array([self.mean(column == label) for label in classes])
+            for column in (self.labels, self.clean_predictions)
+        )
         # On photos of one class, a constant answer cannot be told from a perfect model.
         chance = float(true @ given) if len(classes) > 1 else 0.0
-        margin, photos = LOWEST_KAPPA * (1 - chance), len(set(self.photos))
+        margin, photos = LOWEST_KAPPA * (1 - chance), self.count()
         if chance and photos >= ENOUGH_PHOTOS:
             variance = chance + chance**2 - float(true * given @ (true + given))  # Fleiss, Cohen and Everitt
             margin = max(margin, Z * (max(variance, 0) / photos) ** 0.5)
-        return bool(self.clean_right.mean() <= chance + margin)
+        return self.mean(self.clean_right) <= chance + margin
 
     @property
     def statuses(self) -> NDArray[np.str_]:
@@ -100,14 +102,36 @@ class Outcomes:
         return np.where(self.clean_right, np.where(self.right, "resisted", "fooled"), "skipped")
 
     def by_photo(self, values: ArrayLike) -> NDArray[np.float64]:
-        """The mean over each distinct photo's rows, in the order of `np.unique(photos)`."""
-        index = np.unique(self.photos, return_inverse=True)[1]
-        return np.bincount(index, np.asarray(values, float)) / np.bincount(index)
+        """The mean over each distinct photo's rows, in the order in which the photos first appear."""
+        return np.bincount(self._index, np.asarray(values, float)) / np.bincount(self._index)
+
+    def mean(self, values: ArrayLike, among: NDArray[np.bool_] | None = None) -> float:
+        """Over photos, or over those of the rows `among`, of which there must be one."""
+        if among is None:
+            return float(self.by_photo(values).mean())
+        return float(self.by_photo(np.where(among, values, 0)).sum() / self.by_photo(among).sum())
+
+    def count(self, among: NDArray[np.bool_] | None = None) -> int:
+        """Of distinct photos."""
+        return len(np.unique(self._index if among is None else self._index[among]))
+
+    def share(self, hits: NDArray[np.bool_], among: NDArray[np.bool_] | None = None) -> Estimate:
+        return wilson(self.mean(hits, among), self.count(among))
+
+    def weights(self, among: NDArray[np.bool_] | None = None) -> NDArray[np.float64]:
+        """Each row's part in `mean`. They add up to 1."""
+        weights = (1 if among is None else among) / np.bincount(self._index)[self._index]
+        return np.asarray(weights / weights.sum())
+
+    @cached_property
+    def _index(self) -> NDArray[np.intp]:
+        numbers: dict[str, int] = {}
+        return np.array([numbers.setdefault(photo, len(numbers)) for photo in self.photos.tolist()], np.intp)
 
 
 @dataclass(frozen=True)
 class Scores:
-    """The figures of a result. In each interval, a photo counts once however many rows it has."""
+    """The figures of a result. A photo counts once, with the mean of its rows, however many it has."""
 
     n: int
     """Rows, without those that the set flags."""
@@ -130,22 +154,20 @@ class Scores:
     def of(cls, result: Result) -> Self:
         rows = Outcomes.of(result)
 
-        def share(hits: NDArray[np.bool_], among: NDArray[np.bool_] | slice = slice(None)) -> Estimate:
-            return wilson(float(hits[among].mean()), len(set(rows.photos[among])))
-
         def success(fooled: NDArray[np.bool_] | None) -> Estimate | None:
-            return share(fooled, rows.clean_right) if fooled is not None and rows.clean_right.any() else None
+            at_risk = rows.clean_right
+            return rows.share(fooled, at_risk) if fooled is not None and at_risk.any() else None
 
-        curve = tuple(None if right is None else share(right) for right in rows.right_at)
+        curve = tuple(None if right is None else rows.share(right) for right in rows.right_at)
         scores, distances = rows.scores, rows.breaking_distances
         return cls(
             n=len(rows.right),
-            clean_accuracy=share(rows.clean_right),
-            accuracy=share(rows.right),
-            confidence_drop=mean_difference(rows.confidence_drops, len(set(rows.photos))),
+            clean_accuracy=rows.share(rows.clean_right),
+            accuracy=rows.share(rows.right),
+            confidence_drop=mean_difference(rows.by_photo(rows.confidence_drops)),
             success_rate=success(~rows.right),
             severities=curve if result.weaker else None,
-            score=None if scores is None else mean_share(scores, len(set(rows.photos))),
+            score=None if scores is None else mean_share(rows.by_photo(scores)),
             clear_success_rate=success(rows.far),
             breaking_distance=(
                 median(rows.by_photo(distances), result.breaking.budget)
@@ -190,20 +212,20 @@ def wilson(share: float, n: float) -> Estimate:
     return Estimate(share, min(share, max(0.0, centre - radius)), max(share, min(1.0, centre + radius)))
 
 
-def mean_difference(differences: NDArray[np.float64], photos: int | None = None) -> Estimate:
-    """Student's interval for values in [-1, 1], which come from that many `photos`, or one each."""
-    n, mean = photos or len(differences), float(differences.mean())
+def mean_difference(differences: NDArray[np.float64]) -> Estimate:
+    """Student's interval for values in [-1, 1]."""
+    n, mean = len(differences), float(differences.mean())
     if n < 2:
         return Estimate(mean, -1.0, 1.0)
     radius = float(stats.t.ppf(1 - SIGNIFICANCE / 2, n - 1) * differences.std() / (n - 1) ** 0.5)
     return Estimate(mean, max(-1.0, mean - radius), min(1.0, mean + radius))
 
 
-def mean_share(shares: NDArray[np.float64], photos: int | None = None) -> Estimate:
+def mean_share(shares: NDArray[np.float64]) -> Estimate:
     """Student's interval for values in [0, 1]. Where all are equal it has no width, so Wilson's stands in."""
-    if np.ptp(shares) == 0:
-        return wilson(float(shares[0]), photos or len(shares))
-    mean = mean_difference(shares, photos)
+    if np.ptp(shares) < 1e-12:
+        return wilson(float(shares[0]), len(shares))
+    mean = mean_difference(shares)
     return Estimate(mean.value, max(0.0, mean.low), mean.high)
 
 

@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
+from itertools import compress
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 from filelock import FileLock
 
 from apt_bench.attacks.attack import build_attack
@@ -30,7 +30,7 @@ from apt_bench.generate.journal import LOCK_FILE
 from apt_bench.generate.run import default_size, keyed_name, make_set
 from apt_bench.metrics.clip import clip_similarities
 from apt_bench.metrics.distance import Distance, load_distance
-from apt_bench.metrics.scores import Scores, is_right
+from apt_bench.metrics.scores import Outcomes, Scores
 from apt_bench.models.classifier import Classifier
 from apt_bench.models.clip import Clip, load_clip
 from apt_bench.models.loading import load_classifier
@@ -271,13 +271,15 @@ class Metrics:
 
 
 def score_value(metric: str, result: Result) -> Value:
+    rows = Outcomes.of(result)
     if metric in ("confidence", "clean_confidence"):
         answers = result.edited if metric == "confidence" else result.clean
-        return Value.mean(metric, answers.confidences, "")
+        kept = compress(answers.confidences, (id_ not in result.set.flagged for id_ in result.ids))
+        return Value.mean(metric, rows.by_photo(list(kept)).tolist(), "")
     estimate = getattr(Scores.of(result), metric)
     if estimate is None:
         return Value(metric, blank=f"{result.model.name} is right on none of the originals.")
-    n = int(np.sum(is_right(result, result.clean))) if metric.endswith("success_rate") else result.set.n
+    n = rows.count(rows.clean_right if metric.endswith("success_rate") else None)
     return Value(metric, n, estimate.value, estimate.low, estimate.high)
 
 
