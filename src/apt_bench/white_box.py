@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from filelock import FileLock
 
+from apt_bench.attacks.attack import build_attack
 from apt_bench.attacks.recipe import RecipeSource, load_recipe, recipe_name
 from apt_bench.benchmark.imageset import ImageSet
 from apt_bench.benchmark.photo_sources import open_photos
@@ -99,6 +100,7 @@ def attack(evaluation: Evaluation, options: AttackOptions) -> None:
     targets = [_target(scorer.classifier, options, evaluation.request.workspace) for scorer in scorers]
     distance = options.distance or load_distance()
     options = replace(options, distance=distance)
+    _refuse_weak_recipe(evaluation.request, options, scorers[0].classifier, distance)
     made: list[list[ImageSet]] = []
     for target in targets:
         # Models are compared on the same pixels, though other preprocessing might choose another size.
@@ -114,6 +116,17 @@ def attack(evaluation: Evaluation, options: AttackOptions) -> None:
             scorer.breaking = breaking_distances(scorer.classifier, sets[0], distance, sets[-1], others)
     for scorer in models:
         scorer.add([other.own_set for other in models if other.own_set], required=False)
+
+
+def _refuse_weak_recipe(
+    request: Request, options: AttackOptions, classifier: Classifier, distance: Distance
+) -> None:
+    """The gate would refuse too, but only once the edits are made."""
+    if refusal := request.gate.refusal_of_minimal_edits:
+        name, config = recipe_name(options.recipe), load_recipe(options.recipe, options.params)
+        place = classifier.device, request.workspace.cache
+        if build_attack(name, config, classifier.classes, distance, *place).minimal:
+            raise InputError(f"With the recipe {name}, {refusal}")
 
 
 def _target(classifier: Classifier, options: AttackOptions, workspace: Workspace) -> Classifier:

@@ -380,9 +380,12 @@ def test_a_fine_tune_cannot_pass_on_a_set_made_for_its_baseline():
         Gate().check(tuned, on_the_sources_set(source, source, 2, right=8))
 
 
-def test_minimal_edits_give_no_score_to_gate_on(cli, factory):
-    run = cli("eval", "--model", factory(), "--attack", "--recipe", "apt-minimal", "--min-score", 0.3)
-    assert run.status == 2 and "--min-breaking-distance" in run.err
+def test_minimal_edits_give_no_score_to_gate_on(cli, factory, tiny_attack, tmp_path, workspace):
+    (tmp_path / "mine.toml").write_text('extends = "apt-minimal"\n')
+    attack = ["--attack", "--images", tiny.photo_folder(tmp_path / "photos"), *tiny_attack]
+    for recipe in ("apt-minimal", tmp_path / "mine.toml"):
+        run = cli("eval", "--model", factory(), *attack, "--recipe", recipe, "--min-score", 0.3)
+        assert run.status == 2 and "--min-breaking-distance" in run.err and not workspace.set_names()
 
 
 def test_a_fine_tune_cannot_pass_on_a_set_made_for_the_original_of_its_baseline():

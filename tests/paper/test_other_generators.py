@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-import tiny_stylegan
+from generate.conftest import snapshot  # noqa: F401 (a fixture)
 from generate.test_generators import pipeline  # noqa: F401 (a fixture)
 
 from apt_bench import ImageSet
@@ -18,12 +18,6 @@ def build():
     network.preprocess = tiny.PREPROCESSING
     return network
 """
-
-
-@pytest.fixture(scope="module")
-def snapshot(tmp_path_factory):
-    path = tmp_path_factory.mktemp("stylegan") / "snapshot.pkl"
-    return tiny_stylegan.snapshot(path, backbones=[tiny_stylegan.DEIT])
 
 
 @pytest.fixture
@@ -54,7 +48,7 @@ def test_figure1_runs_diffusion_and_song(run, on_imagenet, snapshot, pipeline, t
     assert report.pictures[0].is_file()
 
 
-def test_figure4_runs_stylegan_with_and_without_its_discriminator(run, on_imagenet, snapshot):
+def test_figure4_runs_stylegan_with_and_without_its_discriminator(run, on_imagenet, snapshot):  # noqa: F811
     params = {"generator": snapshot, "inversion_steps": 1, "steps": 1, "distance": 5, "precision": "fp32"}
     rows = run("figure4", base="paper", params=params, **on_imagenet).rows
     assert all(row["Distance"].value > 0 for row in rows.values()) and len(rows) == 5

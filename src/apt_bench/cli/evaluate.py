@@ -214,11 +214,6 @@ def command(
 
         # Where only the breaking distance is asked for, the strong edits would be made for nothing.
         usual = white_box.MINIMAL_RECIPE if thresholds == ["min_breaking_distance"] else white_box.FULL_RECIPE
-        if "min_score" in thresholds and edits.recipe == white_box.MINIMAL_RECIPE:
-            raise InputError(
-                f"{edits.recipe} stops just past the boundary, so its weaker severities fool no model. "
-                "Drop --recipe, or use --min-breaking-distance."
-            )
         options = white_box.AttackOptions(
             photos.images,
             edits.recipe or usual,

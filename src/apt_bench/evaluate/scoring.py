@@ -16,7 +16,9 @@ from apt_bench.benchmark.sets import SetSource, choose_sets
 from apt_bench.benchmark.severity import FULL, SEVERITIES, check_severity
 from apt_bench.benchmark.store import ResultStore
 from apt_bench.benchmark.workspace import Workspace
-from apt_bench.evaluate.gate import Check, Gate, baseline_for, load_baseline, outdated
+from apt_bench.evaluate.baseline import baseline_for, load_baseline
+from apt_bench.evaluate.evidence import Check, outdated
+from apt_bench.evaluate.gate import Gate
 from apt_bench.evaluate.held_out import refuse_seen_set
 from apt_bench.evaluate.prediction import Job, Predictor
 from apt_bench.metrics.scores import ENOUGH_PHOTOS, Scores
