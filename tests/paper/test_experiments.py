@@ -22,6 +22,7 @@ from apt_bench import (
     load_classifier,
     make_set,
 )
+from apt_bench.attacks.attack import Context
 from apt_bench.metrics.distance import Distance
 from apt_bench.paper.report import Value
 from apt_bench.photos.pixels import decode_png
@@ -239,6 +240,13 @@ def test_each_source_is_marked_white_box_on_its_own_row_also_where_the_edits_are
     rows = run("table3", models=[tiny.classifier(0), twin], photos=TWO, **PGD).rows
     marked = {name: [column for column, one in row.items() if one.white_box] for name, row in rows.items()}
     assert marked == {f"pgd for tiny-{seed}": [f"Success on tiny-{seed}"] for seed in (0, 1)}
+
+
+def test_a_rows_attack_is_built_once(run, monkeypatch):
+    built, build = [], Context.build
+    monkeypatch.setattr(Context, "build", lambda *args: built.append(args[1]) or build(*args))
+    run("table3", recipes=["pgd", "ssah"], params={"pgd.steps": 1, "ssah.steps": 1}, photos=TWO)
+    assert built == ["pgd", "ssah"]
 
 
 def test_a_model_without_a_head_leaves_only_the_rows_with_ssah_blank(run):

@@ -45,7 +45,7 @@ class ByAttack:
     plot: bool = False
 
     def __call__(self, runner: Runner, variants: Sequence[Variant], report: Report) -> Report:
-        edits = runner.edits(runner.available(variants))
+        edits = runner.edits(variants)
         metrics = Metrics(runner, edits)
         report.rows.update({one.name: _attack_row(runner, metrics, one, self.metrics) for one in edits})
         options, key = runner.options, text_digest(repr(report.rows), runner.options.show)
@@ -68,7 +68,7 @@ def ranked_attacks(runner: Runner, variants: Sequence[Variant], report: Report) 
     options = runner.options
     if len(options.distances) > 1:
         raise InputError("table3 compares the attacks at one --distance.")
-    edits = runner.edits(runner.available(variants))
+    edits = runner.edits(variants)
     metrics = Metrics(runner, edits, severity=None)
     for source in runner.sources:
         own = {one.name: one for one in edits if one.source is source}
@@ -101,7 +101,7 @@ def ranked_attacks(runner: Runner, variants: Sequence[Variant], report: Report) 
 
 def by_victim(runner: Runner, variants: Sequence[Variant], report: Report) -> Report:
     """A row for each model, with columns for each attack on each source."""
-    edits = runner.edits(runner.available(variants))
+    edits = runner.edits(variants)
     metrics = Metrics(runner, edits)
     columns = {"Accuracy": "accuracy", "Conf.": "confidence", **_success_columns(runner)}
     for model in runner.models:

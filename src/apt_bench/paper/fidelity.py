@@ -51,7 +51,7 @@ def fidelity(runner: Runner, variants: Sequence[Variant], report: Report) -> Rep
         for model in runner.sources:
             report.rows.update({runner.name(variant, model): _blank_row(extractors) for variant in variants})
         return report
-    for edits in runner.edits(runner.available(variants)):
+    for edits in runner.edits(variants):
         if edits.image_set:
             report.rows[edits.name] = _row(extractors, edits.image_set, _reference(edits.image_set, options))
         else:

@@ -113,42 +113,59 @@ class Runner:
             if model.trained_on:
                 refuse_seen_photos(model, self.photos.source)
         self._reusable = choose_sets(options.reuse, self.user_workspace)
+        self._failures: list[Exception] = []
 
     @cached_property
     def distance(self) -> Distance:
         return load_distance()
 
     def available(self, variants: Sequence[Variant]) -> list[Variant]:
-        """Loads each variant's networks once, and makes it blank where they cannot be had or do not fit."""
-        checked, failures = [], []
-        distance, device = self.distance, self.sources[0].device
-        cache, size = self.user_workspace.cache, self.photos.size
-        for variant in variants:
-            name, recipe = recipe_name(variant.recipe), variant.resolved()
-            try:
-                if not variant.blank:
-                    build_attack(name, recipe, self.classes, distance, device, cache, size).check(
-                        self.sources
-                    )
-            except (InputError, EnvironmentFailure) as error:
-                if variant.own_networks and isinstance(error, InputError):
-                    raise
-                failures.append(error)
-                variant = replace(variant, blank=str(error))
-            if variant.blank:
-                note(f"Leaving {variant.name} blank. {variant.blank}")
-            checked.append(variant)
-        if failures and all(variant.blank for variant in checked):
-            raise failures[0]
+        """For an experiment that must know its blank rows before it makes any set."""
+        checked = list(map(self._checked, variants))
+        self._require_a_row(checked)
         return checked
 
     def edits(self, variants: Sequence[Variant]) -> list[Edits]:
         """Of every variant, for every source model."""
-        return [
-            Edits(self.name(variant, source), variant, source, self.make(variant, source))
-            for source in self.sources
-            for variant in variants
+        # Networks load when their row's turn comes, but a wrong one of the user's must not wait that long.
+        variants = [
+            self._checked(variant) if variant.blank or (index and variant.own_networks) else variant
+            for index, variant in enumerate(variants)
         ]
+        rows = list(map(self._for_each_source, variants))
+        self._require_a_row([row[0].variant for row in rows])
+        return [edits for of_source in zip(*rows, strict=True) for edits in of_source]
+
+    def _for_each_source(self, variant: Variant) -> list[Edits]:
+        try:
+            sets = [self.make(variant, source) for source in self.sources]
+        except (InputError, EnvironmentFailure):
+            if not (variant := self._checked(variant)).blank:
+                raise
+            sets = [None] * len(self.sources)
+        pairs = zip(self.sources, sets, strict=True)
+        return [Edits(self.name(variant, source), variant, source, made) for source, made in pairs]
+
+    def _checked(self, variant: Variant) -> Variant:
+        """Loads its networks, and makes it blank where they cannot be had or do not fit."""
+        name, recipe, distance = recipe_name(variant.recipe), variant.resolved(), self.distance
+        device, cache = self.sources[0].device, self.user_workspace.cache
+        try:
+            if not variant.blank:
+                attack = build_attack(name, recipe, self.classes, distance, device, cache, self.photos.size)
+                attack.check(self.sources)
+        except (InputError, EnvironmentFailure) as error:
+            if variant.own_networks and isinstance(error, InputError):
+                raise
+            self._failures.append(error)
+            variant = replace(variant, blank=str(error))
+        if variant.blank:
+            note(f"Leaving {variant.name} blank. {variant.blank}")
+        return variant
+
+    def _require_a_row(self, variants: Sequence[Variant]) -> None:
+        if self._failures and all(variant.blank for variant in variants):
+            raise self._failures[0]
 
     def name(self, variant: Variant, source: Classifier) -> str:
         return f"{variant.name} for {source.name}" if len(self.sources) > 1 else variant.name
