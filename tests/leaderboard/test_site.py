@@ -211,6 +211,18 @@ def test_a_view_can_be_linked(visit):
     assert shown(linked) == shown(page) == ["resnet50.tv_in1k", "resnet18.a1_in1k"]
 
 
+def test_the_order_carries_over_to_another_ranking(visit):
+    page = visit()
+    page.click(".ranking:visible th:has-text('Success') button")
+    page.select_option("#choice", "single")
+    for view in (page, visit(page.url)):
+        assert view.inner_text(".ranking:visible [aria-sort=descending] span") == "Success"
+        assert [name for name in shown(view) if name in BY_RANK] == BY_RANK[::-1]
+    page.click(".ranking:visible th:has-text('Success') button")
+    page.select_option("#choice", "panel")
+    assert shown(page)[:4] == BY_RANK
+
+
 def test_the_plots_and_the_heat_map_show_the_figures_and_nothing_overlaps(visit):
     def boxes(selector):
         return page.locator(f".ranking:visible {selector}").evaluate_all(

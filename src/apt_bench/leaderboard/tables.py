@@ -32,8 +32,10 @@ MEANINGS = {
 }
 UNITS_NOTE = "Figures are percentages, with 95% intervals in brackets."
 NO_CLEAR_NOTE = (
-    "Clear success is left out: it needs more than 20 classes, and results that record the clean top 5."
+    "Every wrong answer counts here, even a near miss such as one breed of dog for another. Plain mistakes "
+    "are counted apart only on sets of more than 20 classes, scored with apt-bench 0.3 or later."
 )
+NETWORK_MISSING = "not measured yet, because the network that computes it could not be downloaded"
 TIES_NOTE = (
     "= Tied: a paired test on the same photos cannot separate the model from those at the ranks listed "
     "(p of 0.05 or more)."
@@ -370,7 +372,7 @@ def _blank_reasons(scored: ScoredSet, figures: Sequence[Figure], public: bool) -
         reason = scored.report.blank.get(figure.field, "not measured").rstrip(".")
         if public and not re.search("needs at least|holds no edit", reason):
             unreachable = re.search("download|connect", reason, re.IGNORECASE)
-            reason = "not measured" + ", as its network's weights were out of reach" * bool(unreachable)
+            reason = NETWORK_MISSING if unreachable else "not measured"
         reasons.setdefault(reason, []).append(figure)
     return reasons
 

@@ -5,11 +5,17 @@ const byId = (id) => document.getElementById(id);
 
 // Tables
 
-function sortBy(heading) {
+const titleOf = (heading) => heading.querySelector("span").textContent;
+
+/** A second click reverses the order. At first, ranks and names rise, and figures fall. */
+function risesOnClick(heading) {
+  const current = heading.getAttribute("aria-sort");
+  return current ? current === "descending" : heading.matches(".name, .rank");
+}
+
+function sortBy(heading, ascending) {
   const table = heading.closest("table");
   const byName = heading.classList.contains("name");
-  const current = heading.getAttribute("aria-sort");
-  const ascending = current ? current === "descending" : byName || heading.classList.contains("rank");
   for (const other of all("thead th", table)) other.removeAttribute("aria-sort");
   heading.setAttribute("aria-sort", ascending ? "ascending" : "descending");
 
@@ -33,6 +39,16 @@ function hintAtScrolling() {
 }
 
 // The ranking
+
+/** The visitor's order, which every ranking takes. One that lacks the column goes by rank. */
+let order = null;
+
+function sortRanking(ranking) {
+  const headings = all("thead th", ranking);
+  const heading = headings.find((one) => titleOf(one) === order?.title);
+  if (heading) sortBy(heading, order.ascending);
+  else if (order) sortBy(headings[0], true);
+}
 
 /** Every word must be in the name, whatever its case and punctuation: "ViT-B/16" finds vit_base_patch16. */
 function matches(name, query) {
@@ -81,6 +97,7 @@ function showRanking() {
   for (const part of all("[data-model]", ranking)) part.hidden = !shown.has(part.dataset.model);
   for (const line of all(".divide", ranking)) line.hidden = !visible.some((row) => row.closest(".unranked"));
   renumber(takingPart, shown.size < rows.length);
+  sortRanking(ranking);
   ranking.querySelector(".empty").hidden = shown.size > 0;
   for (const plot of all("figure", ranking)) plot.hidden = shown.size === 0;
   byId("count").value = `Showing ${shown.size} of ${rows.length}`;
@@ -89,13 +106,12 @@ function showRanking() {
 
 /** The address holds the choices, so that it can be linked. The fragment is left to the sections. */
 function writeAddress() {
-  const sorted = document.querySelector(".ranking:not([hidden]) [aria-sort]");
   const choices = {
     ranking: byId("choice").value,
     find: byId("filter").value,
     independent: byId("independent").checked && "1",
-    sort: sorted?.querySelector("span").textContent,
-    order: sorted?.getAttribute("aria-sort"),
+    sort: order?.title,
+    order: order && (order.ascending ? "ascending" : "descending"),
   };
   const query = new URLSearchParams(Object.entries(choices).filter(([, value]) => value));
   history.replaceState(null, "", `?${query}#ranking`);
@@ -107,12 +123,8 @@ function readAddress() {
   byId("choice").selectedIndex = Math.max(0, options.findIndex((one) => one.value === query.get("ranking")));
   byId("filter").value = query.get("find") ?? "";
   byId("independent").checked = query.has("independent");
+  order = query.has("sort") ? { title: query.get("sort"), ascending: query.get("order") === "ascending" } : null;
   showRanking();
-  for (const heading of all(".ranking:not([hidden]) thead th")) {
-    if (heading.querySelector("span").textContent !== query.get("sort")) continue;
-    heading.setAttribute("aria-sort", query.get("order") === "ascending" ? "descending" : "ascending");
-    sortBy(heading);
-  }
 }
 
 // The gallery
@@ -186,8 +198,12 @@ function showGallery() {
 for (const control of all(".controls, .thumbnails, .steps")) control.hidden = false;
 for (const button of all("thead button")) {
   button.addEventListener("click", () => {
-    sortBy(button.closest("th"));
-    if (button.closest(".ranking")) writeAddress();
+    const heading = button.closest("th");
+    const ascending = risesOnClick(heading);
+    sortBy(heading, ascending);
+    if (!button.closest(".ranking")) return;
+    order = { title: titleOf(heading), ascending };
+    writeAddress();
   });
 }
 if (byId("ranking")) {
