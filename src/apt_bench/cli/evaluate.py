@@ -1,5 +1,7 @@
 """`apt-bench eval`."""
 
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, get_args
@@ -13,6 +15,7 @@ from apt_bench.cli.photo_options import PhotoFlags
 from apt_bench.runtime.errors import InputError
 
 if TYPE_CHECKING:
+    from apt_bench.benchmark.result import Result
     from apt_bench.evaluate.gate import Gate
     from apt_bench.models.loading import ModelOptions
 
@@ -238,8 +241,41 @@ def command(
     if json:
         for remark in output.remarks(evaluation):
             note(terminal_text(remark))
+    if not request.gated:  # whose verdict is its last word
+        on_sample = not sets and any(map(output.is_sample, evaluation.sets))
+        lines = _release_command(models, roster) if on_sample else _placements(evaluation.results)
+        if closing := "\n".join(map(terminal_text, lines)):
+            (note if json else print)(f"\n{closing}")
     if not all(check.passed for check in evaluation.checks):
         raise typer.Exit(1)
+
+
+def _release_command(models: ModelFlags, roster: bool) -> list[str]:
+    from apt_bench.benchmark.sharing.releases import newest_release
+
+    if not (release := newest_release()):
+        return []
+    flags = [
+        word for key, values in vars(models).items() for one in values or () for word in (f"--{key}", one)
+    ]
+    command = shlex.join(["apt-bench", "eval", *flags, *["--roster"] * roster, release])
+    return [
+        f"For a row on the leaderboard, score the release {release}, which this downloads:",
+        f"  {command}",
+    ]
+
+
+def _placements(results: Sequence["Result"]) -> list[str]:
+    """Where each model would rank, if its sets are on the released board."""
+    from apt_bench.leaderboard.api import placement
+
+    by_model = [
+        [one for one in results if one.model == model] for model in dict.fromkeys(r.model for r in results)
+    ]
+    try:
+        return [str(found) for own in by_model if (found := placement(own))]
+    except InputError as error:  # the scores stand without it
+        return [f"The committed results cannot be read, so there is no rank to give. {error}"]
 
 
 def _given(group: GateFlags | PhotoFlags | AttackFlags) -> list[str]:

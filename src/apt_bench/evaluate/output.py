@@ -50,7 +50,7 @@ SET_LINES = {
 
 def remarks(evaluation: Evaluation) -> Iterator[str]:
     """What must be said in either format."""
-    if any(_is_sample(image_set) for image_set in evaluation.sets):
+    if any(is_sample(image_set) for image_set in evaluation.sets):
         yield (
             f"`{SAMPLE.name}` is a demonstration: 20 photos are too few to compare models or to report. "
             "Use a released set, or generate one."
@@ -68,7 +68,7 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
         yield f"The gate failed {failed} of {total} checks." if failed else "The gate passed."
 
 
-def _is_sample(image_set: ImageSet) -> bool:
+def is_sample(image_set: ImageSet) -> bool:
     """By digest too, since a copy of it proves no more."""
     if image_set.folder == SAMPLE:
         return True

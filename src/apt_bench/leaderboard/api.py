@@ -217,6 +217,8 @@ def placement(results: Result | Sequence[Result]) -> Placement | None:
     """Where one model's results would rank on the released board. None if their sets are not on it."""
     own = [results] if isinstance(results, Result) else results
     own = [result for result in own if COMMITTED.result_paths(result.set)]
+    if not own:
+        return None
     board = read_board(own, COMMITTED)
     keys = {model_key(result.model) for result in own}
     for ranking in rankings(board):

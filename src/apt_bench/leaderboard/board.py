@@ -9,6 +9,7 @@ import numpy as np
 
 from apt_bench.benchmark.manifest import SetInfo
 from apt_bench.benchmark.result import Result, SetReport
+from apt_bench.benchmark.sharing.releases import release_order
 from apt_bench.benchmark.store import COMMITTED, ResultStore, model_key, set_key
 from apt_bench.benchmark.workspace import SAMPLE
 from apt_bench.leaderboard.independence import INDEPENDENCE_FILE, Relatives, Rules, Verdict
@@ -65,8 +66,8 @@ class Board:
     """Of the models that were scored and of those that the sets were made for, by `model_key`."""
     breaking: list[BoardResult]
     """The results that have breaking distances. Each is on the model's own set, which may not be shown."""
-    chosen: bool
-    """Whether the user named the sets."""
+    combined: bool
+    """Whether the user gave several names, and so asks for the mean over their sets."""
 
     @property
     def sets(self) -> list[ScoredSet]:
@@ -146,7 +147,7 @@ def read_board(
         groups=_groups(sets, chosen=bool(only)),
         labels=model_labels([*models, *(source for scored in sets for source in scored.info.sources)]),
         breaking=[one for by_model in by_set.values() for one in by_model.values() if one.breaking_search],
-        chosen=bool(only),
+        combined=len(only or ()) > 1,
     )
 
 
@@ -279,7 +280,7 @@ def _groups(sets: list[ScoredSet], chosen: bool) -> list[list[ScoredSet]]:
         if any(_extends(other, scored) or (not chosen and _replaces(other, scored)) for other in sets):
             key = 3, "", scored.key
         groups.setdefault(key, []).append(scored)
-    newest_first = sorted(groups, key=lambda key: (len(key[1]), key[1]), reverse=True)
+    newest_first = sorted(groups, key=lambda key: release_order(key[1]), reverse=True)
     return [groups[key] for key in sorted(newest_first, key=lambda key: key[0])]
 
 

@@ -145,7 +145,7 @@ def _record_faults(
             yield f"its set differs from the released {info.name} in: {', '.join(changed)}"
             return
         yield from (
-            _result_faults(record, reference)
+            _result_faults(record, reference, _is_ranked_by_score(reference, released))
             if isinstance(record, Result)
             else _report_faults(record, reference)
         )
@@ -176,13 +176,23 @@ def _search_faults(result: Result, released: Mapping[str, SetAtHand]) -> Iterato
         yield "its breaking distances are not on the photos of a released set"
 
 
-def _result_faults(result: Result, reference: SetAtHand) -> Iterator[str]:
+def _is_ranked_by_score(reference: SetAtHand, released: Mapping[str, SetAtHand]) -> bool:
+    """A release of format 2 is. Beside a panel, its other sets only fill the transfer matrix."""
+    manifest = reference.manifest
+    panels = [
+        each
+        for each in released.values()
+        if each.release == reference.release and len(each.manifest.settings.sources) > 1
+    ]
+    return bool(manifest.photos) and manifest.settings.kind == "edits" and (reference in panels or not panels)
+
+
+def _result_faults(result: Result, reference: SetAtHand, by_score: bool) -> Iterator[str]:
     manifest, clean = reference.manifest, result.clean
     if result.ids != reference.column("id"):
         yield "its ids are not those of the released set, in their order"
         return
-    # A release of format 2 is ranked by score.
-    if manifest.photos and manifest.settings.kind == "edits" and not all(map(result.at, SEVERITIES)):
+    if by_score and not all(map(result.at, SEVERITIES)):
         yield "it lacks some of the five severities. Score it again without --severity"
     statuses, class_count = np.array(reference.column("status")), len(manifest.settings.classes)
     wrong_rows = {"the label is not the released one": np.not_equal(result.labels, reference.column("label"))}

@@ -95,7 +95,7 @@ def rankings(board: Board) -> list[Ranking]:
 def leading_sets(board: Board, group: list[ScoredSet]) -> list[ScoredSet]:
     """A set made for one model favours those least like it, so a group's panel sets rank it alone."""
     panels = [scored for scored in group if scored.is_panel]
-    return panels if panels and not board.chosen else group
+    return panels if panels and not board.combined else group
 
 
 def rank(board: Board, sets: list[ScoredSet]) -> Ranking:
