@@ -84,7 +84,8 @@ def test_a_release_is_made_checked_and_joined(
     run("eval", *first, *second, *victim, "v10-first", "--severity", 5, *RESULTS)
     assert refreshed() == [False] * 3
     search = ["--attack", "--recipe", "apt-minimal", "--images", panel.folder, "--limit", 4, *tiny_attack]
-    run("eval", *victim, *search, "--severity", 5, "--no-set-metrics", "--workspace", "searches", *RESULTS)
+    search += ["--severity", 5, "--no-set-metrics", "--workspace", "searches", *RESULTS]
+    assert " would " not in run("eval", *victim, *search)
     assert sorted(refreshed()) == [False, False, True]
     assert "Edits made against a panel of 2 models" in run("leaderboard", "--released", "--format", "html")
 

@@ -126,7 +126,8 @@ def test_outside_a_full_checkout_the_users_results_are_checked(store, tmp_path, 
     assert "private is not a released one" in cli("leaderboard", "--check").out
 
     own = shutil.copytree(COMMITTED.folder, tmp_path / "leaderboard" / "results")
-    assert cli("leaderboard", "--check").out == "No faults in 12 results in leaderboard/results.\n"
+    count = len(COMMITTED.result_paths())
+    assert cli("leaderboard", "--check").out == f"No faults in {count} results in leaderboard/results.\n"
     assert cli("leaderboard", "--check", "--workspace", store.folder.parent).status == 1
     shutil.copy(COMMITTED.folder.parent / "README.md", own.parent)
     next(own.glob("*/resnet18*")).unlink()

@@ -82,7 +82,7 @@ def test_without_sketches_a_copy_is_known_by_its_answers(workspace):
 def test_a_copy_of_a_source_of_v1_is_known_and_no_real_model_is_taken_for_one(store):
     rng = np.random.default_rng(0)
     for one in COMMITTED.results():
-        if one.model.name in ("resnet50.a1_in1k", "vgg16.tv_in1k"):
+        if one.set.name.startswith("v1-") and one.model.name in ("resnet50.a1_in1k", "vgg16.tv_in1k"):
             sides = {
                 side: Answers(
                     predictions=answers.predictions,
@@ -189,7 +189,8 @@ def test_equal_rows_for_two_sources_are_two_sets(store, order):
 
 def test_a_folder_of_format_1_stays_in_use_for_its_own_source_only(tmp_path):
     store = ResultStore(shutil.copytree(COMMITTED.folder, tmp_path / "results"))
-    (path, *_), (old, *_) = store.result_paths(), store.results()
+    stored = zip(store.result_paths(), store.results(), strict=True)
+    path, old = next(pair for pair in stored if pair[1].set.name == "v1-resnet50")
     assert json.loads(path.read_text())["format_version"] == 1
     assert store.result_path(old.set, old.model, old.precision) == path
     other = old.set.model_copy(update={"sources": (model("another"),)})

@@ -187,6 +187,10 @@ def test_a_result_that_was_edited_is_not_ranked(store):
 def test_models_with_a_part_in_the_sets_are_marked(store):
     involved = [
         "resnet18.a1_in1k",
+        "resnet50.tv_in1k",
+        "efficientnet_b0.ra_in1k",
+        "inception_v3.tv_in1k",
+        "transformers:microsoft/swin-tiny-patch4-window7-224",
         "transformers:google/vit-base-patch16-224",
         "open-clip:ViT-B-32-quickgelu/openai",
         "open-clip:hf-hub:timm/vit_base_patch32_clip_224.openai",

@@ -90,7 +90,8 @@ def test_flagged_rows_are_left_out_of_results_that_predate_the_flags(store):
     put(store, "early", set_info(), 10)
     put(store, "late", set_info(flagged=[f"photo-{index}" for index in range(8)]), np.arange(40) >= 36)
     assert column("accuracy") == {"late": str(4 / 32), "early": str(2 / 32)}
-    assert "leaves out 8 edits flagged" in Leaderboard.load().render("md")
+    text = Leaderboard.load().render("md")
+    assert "leaves out 8 edits flagged" in text and "| Photos | 40 |\n| Flagged edits | 8 |" in text
 
 
 def test_the_trend_is_fitted_to_the_committed_models(committed, store):

@@ -10,6 +10,7 @@ from leaderboard.stores import put, put_on, rewritten, set_info, small_set
 from PIL import Image
 
 from apt_bench.benchmark.severity import at_severity
+from apt_bench.benchmark.sharing.releases import newest_release
 from apt_bench.benchmark.workspace import Workspace
 from apt_bench.leaderboard.api import Leaderboard
 from apt_bench.photos.pixels import decode_png, encode_png
@@ -76,7 +77,11 @@ def test_the_released_site_explains_itself_and_hides_the_builders_errors(cli):
     assert "Could not download" not in html and "--fid-weights" not in html
     assert "From the bundled sample" in html
     assert "<dt>LPIPS</dt>" in html.partition('id="sets"')[2]
-    for text in ("apt-bench download v1", "apt-bench leaderboard --check", "@software{apt-bench,"):
+    for text in (
+        f"apt-bench download {newest_release()}",
+        "apt-bench leaderboard --check",
+        "@software{apt-bench,",
+    ):
         assert text in re.sub("</?span>", "", html)
 
 
@@ -103,7 +108,7 @@ def test_the_gallery_opens_on_a_clear_example(workspace, store, cli):
     ]
 
 
-BY_RANK = [LONG_NAME, "resnet18.a1_in1k", "resnet50.tv_in1k", ODD_NAME]
+BY_RANK = [LONG_NAME, "resnet18.a1_in1k", "resnet50.b1k_in1k", ODD_NAME]
 PHONE = {"viewport": {"width": 375, "height": 667}, "has_touch": True, "is_mobile": True}
 
 
@@ -177,7 +182,7 @@ def test_sorting_and_filtering_by_keyboard(visit):
     tab_to("#filter")
     page.keyboard.type("ResNet 50")
     assert (shown(page), shown(page, ".rank"), shown(page, ".ties")) == (
-        ["resnet50.tv_in1k"],
+        ["resnet50.b1k_in1k"],
         ["3="],
         ["2 not shown"],
     )
@@ -208,7 +213,7 @@ def test_a_view_can_be_linked(visit):
     page.click(".ranking:visible th:has-text('Success') button")
     linked = visit(page.url)
     assert linked.inner_text(".ranking:visible > h3") == "Edits made against swin (set single)"
-    assert shown(linked) == shown(page) == ["resnet50.tv_in1k", "resnet18.a1_in1k"]
+    assert shown(linked) == shown(page) == ["resnet50.b1k_in1k", "resnet18.a1_in1k"]
 
 
 def test_the_order_carries_over_to_another_ranking(visit):

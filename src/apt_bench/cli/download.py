@@ -12,7 +12,8 @@ def command(
     source: Annotated[
         str,
         typer.Argument(
-            metavar="SOURCE", help="v1, OWNER/NAME[@REVISION], or a folder from publish --dry-run."
+            metavar="SOURCE",
+            help="A release such as v1, OWNER/NAME[@REVISION], or a folder from publish --dry-run.",
         ),
     ],
     photos: Annotated[

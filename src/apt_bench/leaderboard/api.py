@@ -216,7 +216,8 @@ class Placement:
 def placement(results: Result | Sequence[Result]) -> Placement | None:
     """Where one model's results would rank on the released board. None if their sets are not on it."""
     own = [results] if isinstance(results, Result) else results
-    own = [result for result in own if COMMITTED.result_paths(result.set)]
+    # A breaking distance comes from a set made for one model, on which there is no other to rank.
+    own = [result for result in own if not result.breaking and COMMITTED.result_paths(result.set)]
     if not own:
         return None
     board = read_board(own, COMMITTED)

@@ -141,7 +141,10 @@ def read_board(
         )
         for key, info in infos.items()
     ]
-    sets = sorted(_chosen(sets, only) if only else _without_searches(sets), key=lambda scored: scored.label)
+    sets = sorted(
+        _chosen(sets, only) if only else _without_searches(sets),
+        key=lambda scored: (not scored.is_panel, scored.label),
+    )
     models = [result.model for scored in sets for result in scored.results.values()]
     return Board(
         groups=_groups(sets, chosen=bool(only)),

@@ -168,11 +168,13 @@ def transfer_table(board: Board, ranking: Ranking) -> Table:
 def sets_table(board: Board, public: bool = False) -> Table:
     """A `public` table is for other people, who have no use for the errors that left a figure blank."""
     sets = board.sets
+    flagged = [len(scored.info.flagged) for scored in sets]
     rows = [
         [Cell("Made for"), *(Cell(board.source_label(scored)) for scored in sets)],
         [Cell("Recipe"), *(Cell(scored.info.recipe_name) for scored in sets)],
         [Cell("Digest"), *(Cell(scored.info.digest[:8]) for scored in sets)],
-        [Cell("Photos"), *(Cell(f"{len(scored.photos):,}") for scored in sets)],
+        [Cell("Photos"), *(Cell(f"{len(scored.every_photo):,}") for scored in sets)],
+        *[[Cell("Flagged edits"), *(Cell(f"{count:,}") for count in flagged)]] * any(flagged),
         *(
             [Cell(figure.board_title), *(_set_cell(scored, figure) for scored in sets)]
             for figure in _figures(sets)
@@ -232,7 +234,7 @@ def estimate_fields(name: str, estimate: Estimate | None) -> Record:
 def distance_cell(estimate: Estimate | None) -> Cell:
     if estimate is None:
         return Cell(BLANK)
-    return Cell(f"{estimate.value:.4f}", f"{estimate.low:.4f}–{estimate.high:.4f}", estimate.value)
+    return Cell(f"{estimate.value:.5f}", f"{estimate.low:.5f}–{estimate.high:.5f}", estimate.value)
 
 
 def ties_cell(ranks: list[int] | None, own_rank: int | None) -> Cell:
