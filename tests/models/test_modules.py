@@ -1,5 +1,8 @@
 """Users' own modules and factories."""
 
+import importlib
+import sys
+
 import numpy as np
 import pytest
 import tiny
@@ -170,6 +173,50 @@ def test_factories_declare_themselves_and_import_their_own_neighbours(tmp_path, 
         assert classifier.classes == tiny.CLASSES
         assert classifier.name.startswith("net.py:build#")
     assert capsys.readouterr().out == ""
+
+
+CHECKOUT = """
+import pathlib, sys, tiny, torch
+sys.path.{how}str(pathlib.Path(__file__).parents[1]))
+from mylib.model import make
+
+class Net(torch.nn.Sequential):
+    def forward(self, images):
+        from mylib.late import SHIFT
+
+        return super().forward(images) + SHIFT
+
+def build():
+    return Net(make())
+"""
+
+
+@pytest.mark.parametrize(
+    ("how", "imported"), [("insert(0, ", False), ("append(", False), ("insert(0, ", True)]
+)
+@pytest.mark.parametrize("marker", ["__init__.py", "README"])
+def test_two_checkouts_each_run_their_own_code(tmp_path, monkeypatch, how, imported, marker):
+    for seed in (0, 1):
+        for name, text in {
+            "ci/build.py": CHECKOUT.format(how=how),
+            f"mylib/{marker}": "",
+            "mylib/model.py": f"import tiny\nmake = lambda: tiny.network({seed})",
+            "mylib/late.py": f"SHIFT = {seed}",
+        }.items():
+            (path := tmp_path / str(seed) / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+    if imported:  # as where the first checkout is installed
+        monkeypatch.syspath_prepend(tmp_path / "0")
+        importlib.import_module("mylib.model")
+    path, before = list(sys.path), sys.modules.get("mylib.model")
+    try:
+        models = [load(f"{tmp_path}/{seed}/ci/build.py:build") for seed in (0, 1)]
+        for seed, model in enumerate(models):
+            torch.testing.assert_close(scores(model.optimized("fp32")), scores(tiny.classifier(seed)) + seed)
+        assert (sys.path, sys.modules.get("mylib.model")) == (path, before)
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "mylib"]:
+            del sys.modules[name]
 
 
 def test_a_factory_takes_a_checkpoint(tmp_path):

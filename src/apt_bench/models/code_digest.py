@@ -98,7 +98,7 @@ class CodeDigest:
         for cell in function.__closure__ or ():  # a library's decorator keeps the user's function here
             with suppress(ValueError):  # an empty cell
                 yield cell.cell_contents
-        if not _is_users_file(function.__code__.co_filename):
+        if not is_users_file(function.__code__.co_filename):
             return
         self._add_file(function.__globals__)
         yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
@@ -125,7 +125,7 @@ class CodeDigest:
             if home and (own or (issubclass(base, nn.Module) and not base.__module__.startswith("torch."))):
                 self._add_file(vars(home), installed_too=True)
             for name, member in list(vars(base).items()):
-                is_code = isinstance(member, FunctionType) and _is_users_file(member.__code__.co_filename)
+                is_code = isinstance(member, FunctionType) and is_users_file(member.__code__.co_filename)
                 # In a library's class, only a method that the user has replaced.
                 if is_code or (own and not name.startswith(("__", "_abc_"))):
                     yield from (name, member)
@@ -133,7 +133,7 @@ class CodeDigest:
     def _add_file(self, scope: Mapping[str, Any], installed_too: bool = False) -> None:
         """Not that of a script or a notebook, most of which has nothing to do with the network."""
         file = scope.get("__file__")
-        if file and scope.get("__name__") != "__main__" and (installed_too or _is_users_file(file)):
+        if file and scope.get("__name__") != "__main__" and (installed_too or is_users_file(file)):
             self._files.add(Path(file))
 
 
@@ -144,7 +144,7 @@ def source_digests(files: Iterable[Path]) -> list[str]:
         file = pending.pop().resolve()
         if file not in digests and file.is_file() and not file.is_relative_to(_NOT_THE_USERS[1]):
             digests[file] = file_digest(file)
-            if file.suffix == ".py" and _is_users_file(str(file)):
+            if file.suffix == ".py" and is_users_file(str(file)):
                 pending += _imported_files(file)
     return sorted(digests.values())
 
@@ -172,7 +172,7 @@ def _module_files(name: str, folder: Path | None = None) -> Iterator[Path]:
             spec = PathFinder.find_spec(part, path) if path else importlib.util.find_spec(part)
         except (ImportError, ValueError):
             return
-        if spec is None or (spec.origin and not _is_users_file(spec.origin)):
+        if spec is None or (spec.origin and not is_users_file(spec.origin)):
             return
         if spec.origin:
             yield Path(spec.origin)
@@ -186,7 +186,7 @@ def _module_files(name: str, folder: Path | None = None) -> Iterator[Path]:
             return
 
 
-def _is_users_file(file: str) -> bool:
+def is_users_file(file: str) -> bool:
     """A notebook's cell, named such as `<ipython-input-1>`, is the user's too."""
     if file.startswith("<") or file in ("built-in", "frozen"):
         return file.startswith("<") and not file.startswith("<frozen")
@@ -199,7 +199,7 @@ def _is_users_file(file: str) -> bool:
 def _is_users_module(module: ModuleType) -> bool:
     package = module.__name__.partition(".")[0]
     file = vars(sys.modules.get(package, module)).get("__file__")
-    return package == "__main__" or (_is_users_file(file) if file else package not in sys.stdlib_module_names)
+    return package == "__main__" or (is_users_file(file) if file else package not in sys.stdlib_module_names)
 
 
 def _is_users_class(kind: type) -> bool:

@@ -2,9 +2,7 @@
 
 import re
 import runpy
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,9 +16,10 @@ from apt_bench.models.class_lists import read_classes
 from apt_bench.models.classifier import Origin, copy_network, state_tensors, weights_digest
 from apt_bench.models.code_digest import CodeDigest, source_digests
 from apt_bench.models.identity import Preprocessing
+from apt_bench.models.own_imports import OwnImports
 from apt_bench.models.preprocessing import Steps, note_assumed, parse_steps
 from apt_bench.runtime.errors import InputError, did_you_mean
-from apt_bench.runtime.files import file_digest, text_digest
+from apt_bench.runtime.files import text_digest
 
 Output = TypeVar("Output")
 
@@ -31,26 +30,46 @@ def names_function(source: str) -> bool:
 
 def use_function(target: str, use: Callable[[Callable[..., object]], Output]) -> tuple[Output, list[str]]:
     """What `use` makes of `file.py:function`, and the digests of the user's files that it runs."""
+    output, digests, _ = _run(target, use)
+    return output, digests
+
+
+def _run(target: str, use: Callable[[Callable[..., object]], Output]) -> tuple[Output, list[str], OwnImports]:
     file, _, function = target.rpartition(":")
     path = Path(file).expanduser()
     if not path.is_file():
         raise InputError(f"{file} is not a file.")
-    sources: list[Path] = []
-    with failures_explained(f"run {target}"), _importing_from(path.resolve().parent, sources):
-        digests = source_digests([path])
+    imports = OwnImports(path.resolve().parent)
+
+    @imports
+    def attempt() -> Output:
         namespace = runpy.run_path(str(path), run_name=path.stem + "_factory")
         if not callable(namespace.get(function)):
             raise InputError(f"{file} has no function {function}.{did_you_mean(function, namespace)}")
-        output = use(namespace[function])
-    return output, sorted({*digests, *map(file_digest, sources)})
+        return use(imports(namespace[function]))
+
+    with failures_explained(f"run {target}"):
+        # Only running the file shows which folders it imports from, so it may have to run again.
+        while True:
+            try:
+                output = attempt()
+            except Exception:
+                if not imports.hide_rivals():
+                    raise
+            else:
+                if not imports.hide_rivals():
+                    break
+        with imports:
+            return output, sorted(set(source_digests([path, *imports.files]))), imports
 
 
 def load_factory(target: str, declared: Declared, copy_from: Callable[[str], Steps]) -> Loaded:
     file, _, function = target.rpartition(":")
-    module, digests = use_function(target, lambda factory: factory())
+    module, digests, imports = _run(target, lambda factory: factory())
     if not isinstance(module, nn.Module):
         raise InputError(f"{target} returned a {type(module).__name__}. Return a torch.nn.Module.")
     loaded = load_module(module, declared, copy_from, f"{Path(file).name}:{function}")
+    imports.attach(loaded.network)
     origin = Origin("factory", f"{Path(file).expanduser().resolve()}:{function}")
     return replace(loaded, code=text_digest(loaded.code, function, *digests), origin=origin)
 
@@ -104,23 +123,3 @@ def _wrapped(module: nn.Module) -> nn.Module | None:
         inner: nn.Module = module.module
         return inner
     return getattr(module, "_orig_mod", None)  # from torch.compile
-
-
-@contextmanager
-def _importing_from(folder: Path, sources: list[Path]) -> Iterator[None]:
-    """Lets a factory import its neighbours, and adds their files to `sources`.
-
-    They are forgotten afterwards, since a second model's folder may have other files with the same names.
-    """
-    before = set(sys.modules)
-    sys.path.insert(0, str(folder))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
-        for name in set(sys.modules) - before:
-            file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
-            package = folder / name.partition(".")[0]
-            if file == package.with_suffix(".py") or file.is_relative_to(package):
-                sources.append(file)
-                del sys.modules[name]
