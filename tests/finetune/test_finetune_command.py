@@ -128,7 +128,8 @@ def test_pgd_trains_on_the_readable_photos(cli, factory, tmp_path):
 )
 def test_a_wrong_request_writes_nothing(cli, factory, edits, tmp_path, arguments, message):
     arguments = [edits.folder if argument == "SET" else argument for argument in arguments]
-    refused = cli("finetune", "--model", factory, "--out", tmp_path / "out", *arguments)
+    out = [] if "--out" in arguments else ["--out", tmp_path / "out"]
+    refused = cli("finetune", "--model", factory, *out, *arguments)
     assert refused.status == 2 and message in refused.err
     assert not (tmp_path / "out").exists() and not (edits.folder / ".training").exists()
 

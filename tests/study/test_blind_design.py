@@ -244,8 +244,14 @@ def test_sets_of_other_photos_are_refused(sets, tmp_path, change, settings, mess
 
 
 def test_exporting_again_restores_the_pages_and_never_replaces_the_key(sets, tmp_path, cli):
-    command = ("study", "export", sets[0].folder, "--photos", 4, "--out", tmp_path / "study")
-    assert len(cli(*command).out.splitlines()) == 4
+    usual = {"--photos": 4, "--out": tmp_path / "study"}
+
+    def export(*changes):
+        return cli(
+            "study", "export", sets[0].folder, *(f"{k}={v}" for k, v in (usual | dict(changes)).items())
+        )
+
+    assert len(export().out.splitlines()) == 4
     before = {path: path.read_bytes() for path in (tmp_path / "study").rglob("*.*")}
     for flags, message in {
         ("--seed", 1): "another study",
@@ -255,10 +261,10 @@ def test_exporting_again_restores_the_pages_and_never_replaces_the_key(sets, tmp
         ("--photos", 10**6): "too large",
         ("--out", tmp_path / "study.html"): "a folder",
     }.items():
-        run = cli(*command, *flags)
+        run = export(flags)
         assert run.status == 2 and message in run.err
     (tmp_path / "study/pages/page-1.html").unlink()
-    assert cli(*command).status == 0
+    assert export().status == 0
     assert {path: path.read_bytes() for path in before} == before
 
 

@@ -23,10 +23,12 @@ from apt_bench.cli import (
     study,
     synth,
 )
+from apt_bench.cli.options import Commands
 from apt_bench.runtime.errors import EnvironmentFailure, InputError
 from apt_bench.runtime.markup import terminal_text
 
 app = typer.Typer(
+    cls=Commands,
     help="Measure how image classifiers hold up against edits that keep a photo's class.",
     no_args_is_help=True,
     add_completion=False,

@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup, TyperOption
 
 from apt_bench.runtime.errors import InputError
 
@@ -16,6 +18,25 @@ WorkspaceOption = Annotated[
         metavar="DIR", help="Holds sets and results. Default: $APT_BENCH_WORKSPACE, else ./apt-runs."
     ),
 ]
+
+
+class Commands(TyperGroup):
+    """Refuses an option that takes one value and is given twice, of which typer would keep only the last."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        resolved = _, command, rest = super().resolve_command(ctx, args)
+        while isinstance(command, TyperGroup) and rest:
+            command, rest = command.commands.get(rest[0]), rest[1:]
+        if command:
+            # Other faults are left to the real parse, which reports them with the right usage line.
+            lenient = command.context_class(command, parent=ctx, resilient_parsing=True)
+            given = command.make_parser(lenient).parse_args(list(rest))[2]
+            for option, count in Counter(given).items():
+                if count > 1 and isinstance(option, TyperOption) and not (option.multiple or option.is_flag):
+                    raise InputError(
+                        f"{option.opts[0]} takes one value, but is given {count} times. Keep one."
+                    )
+        return resolved
 
 
 class OptionGroup:
