@@ -47,7 +47,7 @@ def result(who, info, right, clean=None, precision="fp32", ids=None, labels=None
 
     `weaker` says the same for severities 1 to 4. Unless `photo_hashes` is given, an id names its photo.
     """
-    labels = np.zeros(info.n, int) if labels is None else np.array(labels)
+    labels = np.arange(info.n) % 5 if labels is None else np.array(labels)
     ids = ids or [f"photo-{index}" for index in range(info.n)]
 
     def answers(hits):

@@ -11,7 +11,7 @@ from leaderboard.stores import model, put, put_on, read_csv, result, save, set_i
 from scipy.special import expit, logit
 
 from apt_bench.benchmark.imageset import write_set
-from apt_bench.benchmark.result import Answers, SetReport
+from apt_bench.benchmark.result import Answers, BreakingDistances, SetReport
 from apt_bench.benchmark.store import COMMITTED, ResultStore
 from apt_bench.evaluate.scoring import score
 from apt_bench.leaderboard.api import Leaderboard
@@ -207,3 +207,26 @@ def test_an_export_of_a_panels_source_is_unranked_while_the_sources_have_no_resu
     for classifier in (replace(tiny.classifier(), identity=model("export")), tiny.classifier(1)):
         score(classifier, edits, severity=5)
     assert {label for label, s in standings().items() if s.verdict.white_box} == {"export"}
+
+
+def test_photos_of_one_class_rank_nobody_unless_other_sets_join_them(store):
+    dogs, cats = set_info("dogs"), set_info("cats")
+    put(store, "always-dog", dogs, 40, labels=[0] * 40)
+    put(store, "honest", dogs, 20, labels=[0] * 40)
+    assert tags() == {"always-dog": "one class", "honest": "one class"}
+    put(store, "always-dog", cats, 0, clean=0, labels=[4] * 40, ids=hashes(0, 40))
+    put(store, "honest", cats, 10, labels=[4] * 40, ids=hashes(0, 40))
+    assert tags() == {"honest": None, "always-dog": "near chance"}
+
+
+@pytest.mark.parametrize("sign", ["name", "minimal"])
+def test_a_set_that_measures_one_model_stays_out_of_the_leading_ranking(store, sign):
+    name = f"apt-old-{model('old').weights[:8]}-0a1b2c" if sign == "name" else "leftover"
+    leftover = set_info(name, source="old", minimal=sign == "minimal")
+    breaking = BreakingDistances(distances=[0.01] * 40, budget=0.1, recipe_name="apt")
+    put(store, "old", leftover, 0, breaking=breaking)
+    for who, on_edits, on_leftover in (("sturdy", 20, 20), ("brittle", 10, 40)):
+        put(store, who, set_info(), on_edits)
+        put(store, who, leftover, on_leftover)
+    assert [ranking.name for ranking in Leaderboard.load().rankings] == ["edits", name]
+    assert {label: one.rank for label, one in standings().items()} == {"sturdy": 1, "brittle": 2}

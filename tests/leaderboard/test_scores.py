@@ -106,8 +106,8 @@ def test_the_trend_is_fitted_to_the_committed_models(committed, store):
 def test_clear_success_is_in_the_ranking_and_the_matrix(store):
     for name in "ab":
         info = set_info(name, classes="imagenet")
-        record = result("net", info, 0, clean_top5=[[0, 900]] * 40)
-        edited = Answers(predictions=[500] * 10 + [900] * 10 + [0] * 20, confidences=[0.3] * 40)
+        record = result("net", info, 0, labels=[0] * 39 + [1], clean_top5=[[0, 900]] * 39 + [[1, 900]])
+        edited = Answers(predictions=[500] * 10 + [900] * 10 + [0] * 19 + [1], confidences=[0.3] * 40)
         record.model_copy(update={"edited": edited}).save(store.result_path(info, record.model, "fp32"))
     assert (rows()["net"]["success_rate"], rows()["net"]["clear_success_rate"]) == ("0.5", "0.25")
     text = Leaderboard.load().render("md")

@@ -1,6 +1,7 @@
 """What a set says about itself."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -84,6 +85,11 @@ class SetInfo(Record):
     @property
     def source_names(self) -> str:
         return " + ".join(source.name for source in self.sources)
+
+    @property
+    def made_by_attack(self) -> bool:
+        """`eval --attack` ends the name in the start of the source's digest and a digest of the options."""
+        return bool(re.search(f"-{self.sources[0].weights[:8]}-[0-9a-f]{{6}}$", self.name))
 
 
 class ChecksummedRecord(UpgradedRecord):

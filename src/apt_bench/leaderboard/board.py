@@ -57,6 +57,12 @@ class ScoredSet:
     def release(self) -> str | None:
         return self.at_hand.release if self.at_hand else None
 
+    @property
+    def is_for_one_model(self) -> bool:
+        """Every result must say so, since `eval --attack` may arrive at the rows of a set of the user's."""
+        by_attack = all(result.set.made_by_attack for result in self.results.values())
+        return not self.release and (by_attack or self.info.minimal)
+
 
 @dataclass(frozen=True, repr=False)
 class Board:
@@ -275,6 +281,8 @@ def _groups(sets: list[ScoredSet], chosen: bool) -> list[list[ScoredSet]]:
     releases, the user's own sets and the sample: a model that lacks any set of a group is unranked.
     A set that has since been extended stands alone, or its few photos would weigh as much as all of them.
     So does one that has been made again, since models can no longer be scored on it.
+    The sets of `eval --attack` follow in a group of their own, and so do minimal edits, which hardly test
+    another model.
     """
     groups: dict[tuple[int, str, str], list[ScoredSet]] = {}
     for scored in sets:
@@ -282,6 +290,8 @@ def _groups(sets: list[ScoredSet], chosen: bool) -> list[list[ScoredSet]]:
         key = (0, "", scored.info.classes) if chosen else (origin, scored.release or "", scored.info.classes)
         if any(_extends(other, scored) or (not chosen and _replaces(other, scored)) for other in sets):
             key = 3, "", scored.key
+        elif not chosen and scored.is_for_one_model:
+            key = 4 + scored.info.minimal, "", scored.info.classes
         groups.setdefault(key, []).append(scored)
     newest_first = sorted(groups, key=lambda key: release_order(key[1]), reverse=True)
     return [groups[key] for key in sorted(newest_first, key=lambda key: key[0])]

@@ -126,6 +126,9 @@ def _standing(
     results = [scored.results[key] for scored in sets if key in scored.results]
     verdicts = [scored.verdicts[key] for scored in sets if key in scored.results]
     reasons = [one.unranked for one in sorted(verdicts, key=lambda one: not one.white_box) if one.unranked]
+    if len({label for scored in sets for label in scored.any_result.rows.labels.tolist()}) == 1:
+        reason = "all of the photos are of one class, so a model that always names it would come first"
+        reasons.append(Unranked("one class", reason))
     scores, figure = None, None
     if missing := [scored.label for scored in sets if key not in scored.results]:
         reasons.append(Unranked("lacks a set", f"it has no result on {', '.join(missing)}"))
