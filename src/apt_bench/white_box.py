@@ -60,7 +60,7 @@ class AttackOptions:
 
 def breaking_distance(
     model: Model,
-    images: str | Path | None = None,
+    images: str | Path,
     *,
     options: ModelOptions | None = None,
     recipe: RecipeSource = MINIMAL_RECIPE,
@@ -77,7 +77,9 @@ def breaking_distance(
     `Scores.of(result).breaking_distance` is the median, and `result.breaking.distances` has each photo's.
     """
     models = [(model, options or ModelOptions())]
-    evaluation = Evaluation(Request(Workspace.at(workspace), models, sets=[], severity=FULL, attack=True))
+    evaluation = Evaluation(
+        Request(Workspace.at(workspace), models, severity=FULL, attack=True, for_gate=True)
+    )
     chosen = photos or PhotoOptions()
     attack(
         evaluation,
@@ -95,9 +97,14 @@ def attack(evaluation: Evaluation, options: AttackOptions) -> None:
     recipes = [options.recipe, *([MINIMAL_RECIPE] if options.recipe == FULL_RECIPE else [])]
     for recipe in recipes:
         load_recipe(recipe, options.params)
+    if evaluation.request.gated and options.images is None and _needs_photos(options):
+        raise InputError(
+            "A gate with --attack needs --images, such as your validation folder. The bundled photos are a "
+            "demonstration; `--images sample` names them."
+        )
     if evaluation.baseline and len({scorer.classifier.classes for scorer in scorers}) > 1:
         raise InputError("With --attack, the baseline must have the model's classes, in the same order.")
-    targets = [_target(scorer.classifier, options, evaluation.request.workspace) for scorer in scorers]
+    targets = [_target(scorer.classifier, options, evaluation) for scorer in scorers]
     distance = options.distance or load_distance()
     options = replace(options, distance=distance)
     _refuse_weak_recipe(evaluation.request, options, scorers[0].classifier, distance)
@@ -129,19 +136,24 @@ def _refuse_weak_recipe(
             raise InputError(f"With the recipe {name}, {refusal}")
 
 
-def _target(classifier: Classifier, options: AttackOptions, workspace: Workspace) -> Classifier:
+def _needs_photos(options: AttackOptions) -> bool:
+    return options.images is not None or load_recipe(options.recipe, options.params).kind != "samples"
+
+
+def _target(classifier: Classifier, options: AttackOptions, evaluation: Evaluation) -> Classifier:
     """The form of the classifier to take gradients from. Refuses photos that it was trained on."""
 
     def photos() -> Iterable[Photo]:
         drawn = replace(options.photos, seed=options.seed)
-        return open_photos(options.images, classifier.classes, drawn, workspace)
+        return open_photos(options.images, classifier.classes, drawn, evaluation.request.workspace)
 
     if classifier.trained_on:
         refuse_seen_photos(classifier, photos())
+    for folder in evaluation.training_folders if options.images else ():
+        folder.refuse_photos(photos(), classifier.classes, "--images")
     if not (classifier.differentiable or classifier.user_code):
         raise InputError(f"--attack needs gradients, and {classifier.name} gives none. Score it on a SET.")
-    no_photos = options.images is None and load_recipe(options.recipe, options.params).kind == "samples"
-    return classifier if no_photos else unmasked(classifier, photos())
+    return unmasked(classifier, photos()) if _needs_photos(options) else classifier
 
 
 def _make(

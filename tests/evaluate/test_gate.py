@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 import tiny
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
@@ -323,30 +324,75 @@ def test_a_candidate_does_not_replace_the_baseline_that_it_failed(cli, factory, 
     assert [cli(*command, "--baseline", entry["result"]).status for _ in range(2)] == [1, 1]
 
 
-def test_a_gate_takes_no_set_by_chance_and_drops_none(cli, factory, small, workspace, tmp_path):
-    command = ["eval", "--model", factory(), "--min-accuracy", "0.1"]
-    for flags in ([], ["--workspace", tmp_path / "mistyped"]):
-        run = cli(*command, *flags)
-        assert run.status == 2 and "to gate on" in run.err
+def test_a_gate_takes_only_the_sets_that_are_named(cli, factory, small, workspace, tmp_path):
+    command = ["eval", "--model", factory(), "--min-accuracy", "0.1", "--no-set-metrics"]
     shutil.copytree(small.folder, workspace.set_folder("small"))
-    assert cli(*command).status == 0
-    tiny.image_set(
-        workspace.set_folder("upper"), 2, tiny.classifier(classes=tuple(map(str.upper, tiny.CLASSES)))
-    )
-    for flags in ([], ["--attack"]):
+    (workspace.set_folder("interrupted") / ".unfinished").mkdir(parents=True)
+    for flags, message in (
+        ([], f"Name each SET to gate on, or add --attack. Sets in {workspace.root}: small."),
+        (["--workspace", tmp_path / "mistyped"], "to gate on"),
+        (["small", "interrupted"], "not a finished set"),
+        (["small", "gone"], "no set or folder called 'gone'"),
+        (["--attack"], "needs --images"),
+    ):
         run = cli(*command, *flags)
-        assert run.status == 2 and "Cannot gate on upper" in run.err
+        assert run.status == 2 and message in run.err
+    assert cli(*command, "small").status == 0
+
+
+def test_a_stored_baseline_on_a_set_that_is_not_named_is_refused(cli, factory, small, other, workspace):
+    score(tiny.classifier(), [small, other])
+    baselines = [word for path in workspace.store.result_paths() for word in ("--baseline", path)]
+    run = cli("eval", small.folder, "--model", factory(), *baselines)
+    assert run.status == 2 and "no effect: it was scored on other" in run.err
+
+
+def test_the_verdict_says_when_the_baseline_is_the_same_model(cli, factory, small, tmp_path):
+    for name in ("new.pt", "old.pt"):
+        torch.save(tiny.network().state_dict(), tmp_path / name)
+    command = ["eval", small.folder, "--model", factory(1), "--checkpoint", tmp_path / "new.pt", "--json"]
+    warmer = factory(0, "model.register_forward_hook(lambda _, __, y: y / 2)")
+    for baseline, same, words in (
+        (tmp_path / "old.pt", True, "are the same model"),
+        (warmer, False, "have the same weights"),
+    ):
+        run = cli(*command, "--no-set-metrics", "--baseline", baseline)
+        [entry] = json.loads(run.out)
+        assert (run.status, entry["same_as_baseline"]) == (0, same)
+        assert f"and the baseline {words}" in run.err.partition("The gate passed.")[2]
+        assert all(f"both {words}" in check["finding"] for check in entry["gate"])
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        "eval --model m --images a --attack --images b",
+        "eval --model m --min-score 0.9 sample --min-score=0.1",
+        "generate --seed 1 --seed 2",
+        "synth abs test --limit 1 --limit 2",
+    ],
+)
+def test_an_option_with_one_value_is_not_given_twice(cli, args):
+    run = cli(*args.split())
+    flag = args.replace("=", " ").split()[-2]
+    assert run.status == 2 and f"{flag} takes one value, but is given 2 times" in run.err
 
 
 def test_a_baseline_takes_the_options_that_can_only_be_meant_for_both():
     models = [("net", ModelOptions("new.pt", "x,y", "size=32", "new"))]
+    other = {"baseline": ["other"], "baseline_checkpoint": "old.pt"}
     for flags, expected in (
         ({"baseline": ["old.pt"]}, ("net", ModelOptions("old.pt", "x,y", "size=32"))),
         ({"baseline_checkpoint": "old", "baseline_preprocess": "-"}, ("net", ModelOptions("old", "x,y"))),
-        ({"baseline": ["other"], "baseline_checkpoint": "old.pt"}, ("other", ModelOptions("old.pt", "x,y"))),
-        ({"baseline": ["net"]}, ("net", ModelOptions())),
+        (other | {"baseline_preprocess": "size=8"}, ("other", ModelOptions("old.pt", "x,y", "size=8"))),
+        ({"baseline": ["net"], "baseline_preprocess": "-"}, ("net", ModelOptions())),
     ):
         assert GateFlags(**flags).baseline_model(models) == expected
+    for flags in (other, {"baseline": ["net"]}):
+        with pytest.raises(InputError, match="Give --baseline-preprocess"):
+            GateFlags(**flags).baseline_model(models)
+    plain = [("net", ModelOptions("new.pt", "x,y"))]
+    assert GateFlags(**other).baseline_model(plain) == ("other", ModelOptions("old.pt", "x,y"))
 
 
 @pytest.mark.parametrize(
@@ -399,9 +445,12 @@ def test_a_fine_tune_cannot_pass_on_a_set_made_for_the_original_of_its_baseline(
 
 def test_minimal_edits_gate_no_other_model():
     stored = result([1] * 20)
+    minimal = changed(stored, set=changed(stored.set, minimal=True))
     assert Gate(min_accuracy=0.5).check([stored])
     with pytest.raises(InputError, match="just past"):
-        Gate(min_accuracy=0.5).check([changed(stored, set=changed(stored.set, minimal=True))])
+        Gate(min_accuracy=0.5).check([minimal])
+    with pytest.raises(InputError, match="just past"):
+        Gate().check([minimal], [changed(minimal, model=SECOND)])
 
 
 def test_copies_of_photos_never_turn_a_failure_into_a_pass():

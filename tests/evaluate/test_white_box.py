@@ -1,6 +1,8 @@
 import json
 import re
 import shlex
+import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -14,9 +16,10 @@ import torch
 from PIL import Image
 from torch import nn
 
-from apt_bench import Gate, InputError, ModelOptions, Scores, breaking_distance
+from apt_bench import Gate, InputError, ModelOptions, Scores, breaking_distance, load_classifier
 from apt_bench.benchmark.imageset import write_set
 from apt_bench.benchmark.manifest import Budget
+from apt_bench.evaluate.scoring import Evaluation, Request
 from apt_bench.generate.editing import Editor
 from apt_bench.photos.pixels import encode_png
 from apt_bench.photos.tensors import to_tensor
@@ -128,7 +131,7 @@ class Rounded(nn.Module):
         if self.kind == "in numpy":
             return self.network(torch.from_numpy(np.round(images.detach().numpy() * 16) / 16))
         if self.kind == "at the output":
-            return self.network(rounded).detach() + carrier[:, 0, 0, :5]
+            return torch.from_numpy(self.network(rounded).detach().numpy()) + carrier[:, 0, 0, :5]
         misleading = {"zero": 0, "reversed": -carrier, "shuffled": carrier.flip(1, 2, 3)}
         return self.network(rounded + misleading[self.kind])
 
@@ -155,6 +158,83 @@ def test_logits_that_saturate_the_loss_do_not_raise_the_figure(photos):
 def test_masking_that_cannot_be_undone_is_refused(photos):
     with pytest.raises(InputError, match="would only look robust"):
         measured(Rounded("at the output"), photos)
+
+
+class TwoBranches(nn.Module):
+    """A frozen network that decides, and a faint side branch whose gradient alone beats a random one."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.side, self.frozen, self.kind = tiny.network(1), tiny.network(), kind
+
+    def forward(self, images):
+        with {"no_grad": torch.no_grad, "inference_mode": torch.inference_mode}.get(self.kind, nullcontext)():
+            logits = self.frozen(images)
+        if self.kind == "numpy":
+            logits = torch.from_numpy(logits.detach().numpy())
+        logits = logits.detach() if self.kind == "detach" else logits.data if self.kind == "data" else logits
+        return logits + self.side(images) / 4
+
+
+@pytest.mark.parametrize("kind", ["no_grad", "inference_mode", "detach", "data"])
+def test_a_branch_without_gradients_is_attacked_with_them(photos, kind):
+    plain, hidden = (measured(TwoBranches(one), photos) for one in ("plain", kind))
+    assert 0 < np.median(plain.breaking.distances) < plain.breaking.budget
+    assert hidden.breaking.distances == pytest.approx(plain.breaking.distances)
+
+
+def test_a_set_that_was_made_with_a_partial_gradient_passes_no_gate(tmp_path, workspace):
+    def gate(kind):
+        model = load_classifier(TwoBranches(kind), OPTIONS)
+        own = tiny.image_set(tmp_path / kind, 24, model)
+        evaluation = Evaluation(Request(workspace, [(model, ModelOptions())], own, gate=Gate(0.1)))
+        evaluation.run()
+        return evaluation.checks[0].passed
+
+    assert gate("plain")
+    with pytest.raises(InputError, match="which it masks"):
+        gate("no_grad")
+
+
+def test_a_branch_outside_pytorch_is_refused(photos):
+    with pytest.raises(InputError, match="would only look robust"):
+        measured(TwoBranches("numpy"), photos)
+
+
+def test_a_gate_refuses_the_photos_of_the_training_folder(cli, factory, photos, tmp_path, workspace):
+    for name in ("train", "val"):
+        shutil.copytree(photos, tmp_path / name)
+        for label in tiny.CLASSES:
+            (tmp_path / name / label).mkdir(exist_ok=True)
+
+    def gate(classes, *evidence):
+        rule = ["--max-success-rate", 0.01, "--no-set-metrics"]
+        return cli("eval", "--model", factory(), "--classes", tmp_path / classes, *rule, *evidence)
+
+    assert gate("val", *PGD_FLAGS, "--images", tmp_path / "val").status == 1
+    for evidence in (
+        [*PGD_FLAGS, "--images", tmp_path / "train"],
+        [*PGD_FLAGS, "--images", tmp_path / "val"],  # copies
+        workspace.set_names(),
+    ):
+        run = gate("train", *evidence)
+        assert run.status == 2 and "12 photos of" in run.err and "the training folder" in run.err
+    with pytest.raises(InputError, match="the training folder"):
+        measured(tiny.network(), photos, options=replace(OPTIONS, classes=tmp_path / "train"))
+    for path in (tmp_path / "train").rglob("*.png"):  # other photos under the same names
+        Image.fromarray(tiny.photo(99)).save(path)
+    assert gate("train", *workspace.set_names()).status == 1
+
+
+def test_only_a_name_brings_in_the_set_of_an_attack_or_adds_one_to_it(cli, factory, photos, workspace):
+    tiny.image_set(workspace.set_folder("mine"), 4)
+    [own] = json.loads(cli("eval", "--model", factory(), *PGD_FLAGS, "--images", photos, "--json").out)
+    command = ["eval", "--model", factory(1), "--no-set-metrics", "--json"]
+    assert [entry["set"] for entry in json.loads(cli(*command).out)] == ["mine"]
+    shutil.rmtree(workspace.set_folder("mine"))
+    for flags in ([], ["--baseline", factory(2)]):
+        run = cli(*command, *flags)
+        assert run.status == 2 and own["set"] in run.err
 
 
 def with_lever(_, inputs, logits):
@@ -192,7 +272,9 @@ def test_edits_made_for_other_behaviour_are_never_reused(cli, changeable, photos
     assert before["set"] == after["set"] and before["set_digest"] != after["set_digest"]
 
 
-def test_a_set_that_no_longer_fools_its_source_passes_no_gate(cli, changeable, photos, monkeypatch):
+def test_a_set_that_no_longer_fools_its_source_passes_no_gate(
+    cli, changeable, photos, monkeypatch, workspace
+):
     cli("eval", "--model", changeable, *PGD_FLAGS, "--images", photos)
     clean = torch.stack([tiny.classifier().prepare(tiny.photo(index)[4::8, 4::8]) for index in range(12)])
 
@@ -200,7 +282,9 @@ def test_a_set_that_no_longer_fools_its_source_passes_no_gate(cli, changeable, p
         return tiny.network()(clean[torch.cdist(inputs[0].flatten(1), clean.flatten(1)).argmin(1)])
 
     monkeypatch.setattr(tiny, "hook", of_the_nearest_photo)
-    run = cli("eval", "--model", changeable, "--max-success-rate", 0.6, "--no-set-metrics")
+    run = cli(
+        "eval", *workspace.set_names(), "--model", changeable, "--max-success-rate", 0.6, "--no-set-metrics"
+    )
     assert run.status == 2 and "Its code has changed" in run.err
 
 

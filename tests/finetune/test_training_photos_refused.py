@@ -91,7 +91,10 @@ def test_a_set_that_was_only_found_is_left_out(cli, tuned, factory, edits, works
     write_set(workspace.set_folder("unseen"), "unseen", edits.manifest.settings, rows)
     models = [factory, "--baseline", tuned] if as_baseline else [tuned]
     scored = cli("eval", "--no-set-metrics", "--model", *models)
-    assert scored.status == 0 and "Leaving out edits" in scored.err, scored.err
+    if as_baseline:  # a gate drops no set
+        assert scored.status == 2 and "Name each SET" in scored.err
+        scored = cli("eval", "unseen", "--no-set-metrics", "--model", *models)
+    assert scored.status == 0 and ("Leaving out edits" in scored.err) != as_baseline, scored.err
     assert {result.set.name for result in workspace.store.results()} == {"unseen"}
 
 

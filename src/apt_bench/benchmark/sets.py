@@ -42,7 +42,8 @@ class NoSuchSet(InputError):
 def choose_sets(sources: SetSource | Iterable[SetSource] | None, workspace: Workspace) -> list[ImageSet]:
     """The named sets, each once, downloaded if need be and checked against their digests.
 
-    None means the workspace's sets, or `sample` if it has none and nobody named the workspace.
+    None means the workspace's sets but for those of `eval --attack`, or `sample` if it has none and nobody
+    named the workspace.
     """
     if sources is None:
         sets = _default_sets(workspace)
@@ -147,9 +148,16 @@ def _listed(sources: SetSource | Iterable[SetSource]) -> Iterable[SetSource]:
 
 
 def _default_sets(workspace: Workspace) -> list[ImageSet]:
-    if sets := workspace.sets():
-        note(f"Scoring every set in {workspace.root}: {', '.join(each.name for each in sets)}.")
+    found = workspace.sets()
+    if sets := [each for each in found if not each.manifest.info.made_by_attack]:
+        but = " but those of --attack" if len(sets) < len(found) else ""
+        note(f"Scoring every set in {workspace.root}{but}: {', '.join(each.name for each in sets)}.")
         return sets
+    if found:
+        raise InputError(
+            f"{workspace.root} holds only sets that --attack made, each for one model. Name a set, such as "
+            f"{found[0].name} or {SAMPLE_NAME}."
+        )
     if workspace.named:
         problem = "holds no set" if workspace.root.is_dir() else "does not exist"
         raise InputError(

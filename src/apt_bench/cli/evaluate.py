@@ -106,6 +106,12 @@ class GateFlags(OptionGroup):
                 if len(theirs) > 1:
                     raise InputError(f"The models differ in --{option}. Give --baseline-{option} too.")
                 [value] = theirs
+            elif value is None and option == "preprocess" and any(theirs):
+                # A baseline on the wrong preprocessing is weakened, and loses to a worse model.
+                raise InputError(
+                    "--preprocess may or may not be meant for the baseline too. Give --baseline-preprocess "
+                    f"the one that it was trained with, or {NOT_GIVEN} for its own."
+                )
             options[option] = None if value == NOT_GIVEN else value
         return model or architectures[0], ModelOptions(**options)
 
@@ -125,7 +131,7 @@ def command(
         typer.Argument(
             metavar="SET",
             help="A set's name or folder, a release such as v1, or OWNER/NAME[@REVISION]. Default: every "
-            "set in the workspace, else the bundled sample.",
+            "set in the workspace, else the bundled sample. A gate and --attack take only those named.",
             show_default=False,
         ),
     ] = None,

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from apt_bench.benchmark.manifest import SetInfo
 from apt_bench.benchmark.result import Result
-from apt_bench.benchmark.store import ResultStore
+from apt_bench.benchmark.store import ResultStore, model_key
 from apt_bench.evaluate.evidence import (
     LEAST_PHOTOS,
     Check,
     guessing,
+    too_weak,
     worst_case,
 )
 from apt_bench.metrics.scores import SIGNIFICANCE, Outcomes, distance_ratios, mcnemar, signed_rank
@@ -37,6 +38,12 @@ def compare(result: Result, baseline: Result) -> list[Check]:
     attacked = baseline.is_source_or_copy or "the baseline" in made_for
     near_chance = guessing(result, ours) or guessing(baseline, theirs)
     caveat = f"; the set was made for {made_for[0]} alone" if len(made_for) == 1 else ""
+    if result.model.weights == baseline.model.weights:
+        same = is_same_model(result, baseline)
+        twin = "; both are the same model" if same else "; both have the same weights"
+    else:
+        twin = ""
+    weak = too_weak("baseline", white_box=False) if result.set.minimal and not own_sets else None
     budget = min(one.breaking.budget if one.breaking else math.inf for one in (result, baseline))
 
     def test(rule: str, title: str, values: Callable[[Outcomes], NDArray[np.generic] | None]) -> list[Check]:
@@ -53,14 +60,14 @@ def compare(result: Result, baseline: Result) -> list[Check]:
         finding = (
             f"{title} {average(mine):.4g} is {'worse than' if worse else 'not found worse than'} the "
             f"{average(rival):.4g} of {baseline.model.name} (photos lost: {(found < 0).sum()}, "
-            f"gained: {(found > 0).sum()}, p = {p:.2g}{'' if rule == 'baseline_clean' else caveat})"
+            f"gained: {(found > 0).sum()}, p = {p:.2g}{'' if rule == 'baseline_clean' else caveat}){twin}"
         )
         doubt = None
         if made_for == ["the baseline"]:
             doubt = _MADE_FOR_BASELINE
         elif rule != "baseline_clean" and not _is_worse(at_worst)[0]:
             doubt = _MADE_FOR_BASELINE if "the baseline" in made_for else _NOTHING_TO_LOSE
-        return [Check(result, rule, not worse, finding, near_chance or doubt)]
+        return [Check(result, rule, not worse, finding, near_chance or doubt or weak)]
 
     checks = test("baseline", "edited accuracy", lambda rows: rows.right)
     if own_sets:
@@ -87,6 +94,18 @@ _NOTHING_TO_LOSE = (
     f"The test could not have failed: that takes {LEAST_PHOTOS} or more edited photos on which the baseline "
     "holds up. Use more photos, or compare breaking distances with --attack."
 )
+
+
+def is_same_model(result: Result, baseline: Result) -> bool:
+    """By their answers too, since no digest covers all that a user's code does."""
+    edits_agree = (
+        result.set.digest != baseline.set.digest or result.edited.predictions == baseline.edited.predictions
+    )
+    return (
+        model_key(result.model) == model_key(baseline.model)
+        and edits_agree
+        and np.allclose(result.clean.confidences, baseline.clean.confidences, atol=1e-3)
+    )
 
 
 def _made_for(result: Result, ours: Outcomes, baseline: Result, theirs: Outcomes) -> list[str]:

@@ -1,12 +1,13 @@
 """Noticing and undoing masked gradients, which would make a model look robust to any white-box attack.
 
 The surrogate is the model itself with another backward pass, known as BPDA. It gives the same answers, but
-differentiates rounding, and all that comes before its first layer, as the identity.
+differentiates rounding, and all that comes before its first layer, as the identity. It can also pass
+through `no_grad` and `detach`, which hide a part of the model from the gradient.
 """
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,8 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from apt_bench.benchmark.imageset import ImageSet
+from apt_bench.benchmark.store import model_key
 from apt_bench.models.classifier import Classifier
 from apt_bench.photos.pixels import Pixels
 from apt_bench.photos.reading import UnreadablePhoto
@@ -32,41 +35,77 @@ LEAST_GAIN = 2.0
 USUAL_SPREAD, SPREADS = 10.0, (0.1, 40.0)
 """From the median logit to the largest: what recipes are tuned for, and the range that is left alone."""
 STAIRCASES = {"round", "floor", "ceil", "trunc", "sign"}
+TINY_STEPS, DIRECTIONS = (1e-4, 8e-4), 32
+"""Far below one level of a pixel, where a network without rounding is linear, and far above fp32's error."""
+LEAST_EXPLAINED = 0.5
+"""The share of the margin's variance that a gradient must predict. Less would double a squared distance."""
+SMOOTH = 0.9
+"""The same share, between the two tiny steps. Rounding gives about an eighth."""
 
 
 def unmasked(classifier: Classifier, photos: Iterable[Photo]) -> Classifier:
     """The classifier, or a surrogate whose gradient points the way better. Refuses if none does."""
+    inputs = _inputs(classifier, photos)
+    if not inputs:
+        return classifier  # making the set says why none could be read
+    classifier = _rescaled(classifier, torch.cat(inputs))
+    if not classifier.user_code:  # the libraries' architectures have no masking step
+        return classifier
+    best = _best_form(classifier, inputs)
+    if best is None:
+        raise InputError(
+            f"The gradient of {classifier.name} does not say how its answers change, even with its rounding, "
+            "preprocessing and any `no_grad` or `detach` passed over, so an attack would fail and it would "
+            "only look robust. Attack a version that runs wholly in PyTorch without the masking step, then "
+            "score this one on that SET."
+        )
+    if best is not classifier:
+        note(f"{classifier.name} masks its gradient. The attack passes over the steps that hide it.")
+    return best
+
+
+def refuse_masked_source(classifier: Classifier, image_set: ImageSet) -> None:
+    """`generate` takes the gradient as it finds it, so a model that masks it passes on its own set."""
+    info = image_set.manifest.info
+    is_source = model_key(classifier.identity) in map(model_key, info.sources)
+    if classifier.user_code and is_source and not info.made_by_attack:
+        photos = (Photo(row.id, row.label, file=row.original) for row in image_set)
+        if _best_form(classifier, _inputs(classifier, photos)) is not classifier:
+            raise InputError(
+                f"The gate cannot pass {classifier.name} on {info.name}: the set was made with its gradient, "
+                "which it masks, so it only looks robust. Use --attack."
+            )
+
+
+def _inputs(classifier: Classifier, photos: Iterable[Photo]) -> list[Tensor]:
     inputs = []
     for photo in photos:
         with suppress(UnreadablePhoto):
             inputs.append(classifier.prepare(photo.read())[None].to(classifier.device))
         if len(inputs) == TEST_PHOTOS:
             break
-    if not inputs:
-        return classifier  # making the set says why none could be read
-    classifier = _rescaled(classifier, torch.cat(inputs))
-    if not classifier.user_code:  # the libraries' architectures have no masking step
-        return classifier
+    return inputs
+
+
+def _best_form(classifier: Classifier, inputs: Sequence[Tensor]) -> Classifier | None:
     probe = torch.stack([classifier.prepare(_colours(seed)) for seed in range(4)]).to(classifier.device)
-    surrogates = (StraightThrough(classifier.network, side) for side in (None, probe))
+    surrogates = (
+        StraightThrough(classifier.network, side, opened)
+        for opened in (False, True)
+        for side in (None, probe)
+    )
     candidates = [classifier, *(replace(classifier, network=one, differentiable=True) for one in surrogates)]
     best, best_effect, tried = None, 0.0, list[Tensor]()
     for candidate in candidates:
-        first = _direction(candidate, inputs[0])
+        first = _gradient(candidate, inputs[0]).sign()
         # An ordinary model's surrogates have its own gradient, and need no test.
         if first.any() and any((first == earlier).float().mean() > 0.99 for earlier in tried):
             continue
         tried.append(first)
-        if (effect := _effect(candidate, inputs)) > 1.1 * best_effect:
+        if (effect := _effect(candidate, inputs)) > 1.1 * best_effect and not _misses_a_part(
+            candidate, inputs
+        ):
             best, best_effect = candidate, effect
-    if best is None:
-        raise InputError(
-            f"The gradient of {classifier.name} does not say how its answers change, even with its rounding "
-            "and preprocessing passed over, so an attack would fail and it would only look robust. Attack a "
-            "version without the masking step, then score this one on that SET."
-        )
-    if best is not classifier:
-        note(f"{classifier.name} masks its gradient. The attack passes over its rounding and preprocessing.")
     return best
 
 
@@ -96,21 +135,25 @@ class StraightThrough(nn.Module):
     """A network with its outputs unchanged, and its rounding differentiated as the identity.
 
     With a `probe` of prepared images, all that comes before its first learned layer is differentiated as the
-    resize and the mix of colour channels that come nearest to it.
+    resize and the mix of colour channels that come nearest to it. If it is `opened`, gradients also pass
+    through `no_grad`, `inference_mode` and `detach`.
     """
 
     mixing: Tensor | None
 
-    def __init__(self, network: nn.Module, probe: Tensor | None) -> None:
+    def __init__(self, network: nn.Module, probe: Tensor | None, opened: bool = False) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.opened = network, opened
         self.register_buffer("mixing", None)
         if probe is not None:
             with torch.no_grad(), _Rewriting(lambda features: self._fit(probe, features)):
                 network(probe.clone())
 
     def forward(self, images: Tensor) -> Tensor:
-        with _Rewriting(lambda features: self._bypass(images, features)):
+        opened = (
+            _Opening() if self.opened and images.requires_grad and torch.is_grad_enabled() else nullcontext()
+        )
+        with _Rewriting(lambda features: self._bypass(images, features)), opened:
             logits: Tensor = self.network(images.clone())
         return logits
 
@@ -153,6 +196,27 @@ class _Rewriting(TorchFunctionMode):
         return output
 
 
+class _Opening(TorchFunctionMode):
+    """Records every operation for the backward pass, whatever the network's own code asks for."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("detach", "detach_") or (
+            getattr(func, "__self__", None) is Tensor.data and name == "__get__"
+        ):
+            return args[0]
+        if name in ("numpy", "__array__"):
+            args = args[0].detach(), *args[1:]
+        with torch.inference_mode(False), torch.enable_grad():
+            return func(*args, **kwargs or {})
+
+
 def _colours(seed: int) -> Pixels:
     """Smooth, so that a blur or a codec keeps them, with channels that can be told apart."""
     coarse = np.random.default_rng(seed).integers(0, 256, (6, 6, 3), dtype=np.uint8)
@@ -164,25 +228,24 @@ def _margin(logits: Tensor, classes: Tensor) -> Tensor:
 
 
 @torch.enable_grad()
-def _direction(classifier: Classifier, image: Tensor) -> Tensor:
-    """The signs of the gradient of its answer's lead over the runner-up. Zero where it has none."""
+def _gradient(classifier: Classifier, image: Tensor) -> Tensor:
+    """Of its answer's lead over the runner-up. Zero where it has none."""
     image = image.detach().requires_grad_()
     try:
         logits = classifier.logits(image.clone())
         (gradient,) = torch.autograd.grad(_margin(logits, logits[0].topk(2).indices).sum(), image)
     except RuntimeError:
         return torch.zeros_like(image)
-    return gradient.nan_to_num().sign()
+    return gradient.nan_to_num()
 
 
 def _effect(classifier: Classifier, inputs: Sequence[Tensor]) -> float:
     """How far steps along the gradient move the margin, or 0 if they do no better than random steps."""
-    std = torch.tensor(classifier.identity.preprocessing.std, device=classifier.device)[:, None, None]
-    generator = torch.Generator().manual_seed(0)
+    std, generator = _std(classifier), torch.Generator().manual_seed(0)
     effects = []
     for image in inputs:
-        direction = _direction(classifier, image) / std
-        random = direction * (2 * torch.randint(2, direction.shape, generator=generator) - 1).to(direction)
+        direction = _gradient(classifier, image).sign() / std
+        random = direction * _signs(direction.shape, generator).to(direction)
         steps = [sign * size * way for way in (direction, random) for size in STEPS for sign in (1, -1)]
         logits = classifier.score(torch.cat([image, *(image + step for step in steps)]))
         margins = _margin(logits[1:], logits[0].topk(2).indices).nan_to_num(0, 0, 0).view(2, len(STEPS), 2)
@@ -191,3 +254,34 @@ def _effect(classifier: Classifier, inputs: Sequence[Tensor]) -> float:
     mostly = (along > 0).sum(0) >= 3 * (along < 0).sum(0)
     useful = mostly & (along.sum(0) > LEAST_GAIN * at_random.abs().sum(0))
     return float(along.sum(0)[useful].sum())
+
+
+def _misses_a_part(classifier: Classifier, inputs: Sequence[Tensor]) -> bool:
+    """Whether the margin is smooth, yet finite differences disagree with the gradient.
+
+    The gradient of one branch of several beats a random direction too, so `_effect` cannot show this.
+    """
+    generator, slopes = torch.Generator().manual_seed(0), []
+    for image in inputs:
+        shape = math.ceil(DIRECTIONS / len(inputs)), *image.shape[1:]
+        ways = _signs(shape, generator).to(image) / _std(classifier)
+        classes = classifier.score(image)[0].topk(2).indices
+        found = [(ways * _gradient(classifier, image)).sum((1, 2, 3)).cpu()]
+        for size in TINY_STEPS:
+            up, down = (_margin(classifier.score(image + step * ways), classes) for step in (size, -size))
+            found.append((up - down).nan_to_num(0, 0, 0))
+        slopes.append(F.normalize(torch.stack(found), dim=1))  # so that each photo weighs the same
+    predicted, small, large = torch.cat(slopes, 1)
+
+    def explained(guess: Tensor) -> float:
+        return float(F.cosine_similarity(guess, small, 0).clamp_min(0).square())
+
+    return explained(large) >= SMOOTH and explained(predicted) < LEAST_EXPLAINED
+
+
+def _std(classifier: Classifier) -> Tensor:
+    return torch.tensor(classifier.identity.preprocessing.std, device=classifier.device)[:, None, None]
+
+
+def _signs(shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    return 2 * torch.randint(2, shape, generator=generator) - 1

@@ -14,6 +14,7 @@ from apt_bench.benchmark.set_figures import written_figures
 from apt_bench.benchmark.severity import SEVERITIES
 from apt_bench.benchmark.store import model_key
 from apt_bench.benchmark.workspace import SAMPLE
+from apt_bench.evaluate.baseline import is_same_model
 from apt_bench.evaluate.scoring import Evaluation
 from apt_bench.metrics.scores import Estimate, Outcomes, Scores
 from apt_bench.models.identity import ModelIdentity
@@ -65,7 +66,21 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
             yield f"{word} {labels[result.model]} on {result.set.name}: {check.finding}"
         failed = sum(not check.passed for check in evaluation.checks)
         total = len(evaluation.checks)
-        yield f"The gate failed {failed} of {total} checks." if failed else "The gate passed."
+        verdict = f"The gate failed {failed} of {total} checks." if failed else "The gate passed."
+        pairs = zip(evaluation.results, evaluation.baselines, strict=True)
+        twins = dict.fromkeys(_twin(labels[ours.model], ours, theirs) for ours, theirs in pairs if theirs)
+        yield " ".join([verdict, *filter(None, twins)])
+
+
+def _twin(label: str, result: Result, baseline: Result) -> str | None:
+    """An unchanged model is no worse, so it passes. But the same file may have been fetched twice."""
+    if result.model.weights != baseline.model.weights:
+        return None
+    if is_same_model(result, baseline):
+        found = "are the same model, so nothing new was compared"
+    else:
+        found = "have the same weights, so only their code or options were compared"
+    return f"{label} and the baseline {found}. If you expected new weights, check both files."
 
 
 def is_sample(image_set: ImageSet) -> bool:
@@ -94,6 +109,7 @@ def as_json(evaluation: Evaluation) -> str:
                 "result": str(evaluation.store.result_path(result.set, result.model, result.precision)),
                 "set_metrics": report and report.model_dump(exclude={"format_version", "set"}),
                 "baseline": baseline and _figures(baseline, labels),
+                "same_as_baseline": baseline and is_same_model(result, baseline),
                 "gate": [
                     {"rule": check.rule, "passed": check.passed, "finding": check.finding}
                     for check in evaluation.checks

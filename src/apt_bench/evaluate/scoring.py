@@ -1,8 +1,8 @@
 """Scoring models on sets: `score` in Python, and the same `Evaluation` behind `apt-bench eval`."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import get_args
 
@@ -19,7 +19,8 @@ from apt_bench.benchmark.workspace import Workspace
 from apt_bench.evaluate.baseline import baseline_for, load_baseline
 from apt_bench.evaluate.evidence import Check, outdated
 from apt_bench.evaluate.gate import Gate
-from apt_bench.evaluate.held_out import refuse_seen_set
+from apt_bench.evaluate.held_out import TrainingFolder, refuse_seen_set
+from apt_bench.evaluate.masking import refuse_masked_source
 from apt_bench.evaluate.prediction import Job, Predictor
 from apt_bench.metrics.scores import ENOUGH_PHOTOS, Scores
 from apt_bench.models.classifier import Classifier
@@ -90,27 +91,23 @@ class Scorer:
         self,
         sets: Sequence[ImageSet],
         required: bool = True,
-        may_stay_empty: bool = False,
-        rivals: Sequence[Classifier] = (),
     ) -> None:
         """Sets that are not `required` are left out if they cannot be scored, as long as one is left.
 
-        A set cannot be scored if it has other classes, or photos that the model or one of the `rivals` that
-        it is compared with was trained on.
+        A set cannot be scored if it has other classes, or photos that the model was trained on.
         """
         refusals = []
         for image_set in sets:
             try:
                 self.fitted(image_set.classes)
-                for model in (self.classifier, *rivals):
-                    refuse_seen_set(model, image_set)
+                refuse_seen_set(self.classifier, image_set)
             except InputError as error:
                 refusals.append((image_set.name, error))
             else:
                 if not any(_same(known, image_set) for known in self.sets):
                     self.sets.append(image_set)
         for name, refusal in refusals:
-            if required or not (self.sets or may_stay_empty):
+            if required or not self.sets:
                 raise InputError(f"Cannot score {name}. {refusal}")
             note(f"Leaving out {name}. {refusal}")
 
@@ -169,6 +166,8 @@ class Request:
     baseline_results: Sequence[Path] = ()
     attack: bool = False
     """Whether each model will be given a set of its own before `Evaluation.run`."""
+    for_gate: bool = False
+    """Whether the results are meant for a gate that the caller applies later."""
 
     @property
     def gated(self) -> bool:
@@ -186,9 +185,14 @@ class Evaluation:
         }
         self._stored_baseline = list(stored.values())
         self.fixed_sets = _fixed_sets(request)
+        self.training_folders: list[TrainingFolder] = []
+        """Whose photos are no evidence for a gate."""
         self.scorers, self.baseline = self._load_models()
+        for folder in self.training_folders:
+            for image_set in self.fixed_sets:
+                folder.refuse_set(image_set)
         if stored:
-            self._check_stored_baseline({path.resolve() for path in stored})
+            self._check_stored_baseline(stored)
         self.results: list[Result] = []
         self.sets: list[ImageSet] = []
         """Those that the models have results on."""
@@ -212,6 +216,9 @@ class Evaluation:
         # If another worker stopped on the verdict, torchrun would end the first before that one has printed.
         if request.gated and worker_rank() == 0:
             self.checks = request.gate.verdict(zip(self.results, self.baselines, strict=True)).checks
+            if not request.attack and all(check.passed for check in self.checks):
+                for scorer, image_set in product(self.scorers, self.fixed_sets):
+                    refuse_masked_source(scorer.classifier, image_set)
         return self.results
 
     def add(self, result: Result, image_set: ImageSet, baseline: Result | None = None) -> None:
@@ -223,26 +230,28 @@ class Evaluation:
     def _load_models(self) -> tuple[list[Scorer], Scorer | None]:
         request = self.request
         loaded: list[Classifier] = []
-        for model in [*request.models, *filter(None, [request.baseline_model])]:
-            loaded.append(_told_apart(load_classifier(*model), loaded, request.gated))
+        for model, options in [*request.models, *filter(None, [request.baseline_model])]:
+            loaded.append(_told_apart(load_classifier(model, options), loaded, request.gated))
+            folder = TrainingFolder.named_by(options.classes, loaded[-1])
+            if folder and (request.gated or request.for_gate) and folder not in self.training_folders:
+                self.training_folders.append(folder)
         models, rivals = loaded[: len(request.models)], loaded[len(request.models) :]
         scorers = [Scorer(one, request.precision, request.severity) for one in dict.fromkeys(models)]
         for scorer in scorers:
-            if request.gated and request.sets is None:
-                _refuse_to_drop(scorer, self.fixed_sets, request.attack)
-            scorer.add(self.fixed_sets, request.sets is not None, request.attack, rivals)
+            scorer.add(self.fixed_sets, required=request.sets is not None)
         if not rivals:
             return scorers, None
         baseline = Scorer(rivals[0], request.precision, request.severity)
         baseline.add([image_set for scorer in scorers for image_set in scorer.sets])
         return scorers, baseline
 
-    def _check_stored_baseline(self, files: set[Path]) -> None:
+    def _check_stored_baseline(self, stored: Mapping[Path, Result]) -> None:
         if self.request.attack and self.request.sets is None:
             raise InputError(
                 "A stored baseline has no result on a set that --attack has yet to make. Name the baseline's "
                 "SET as well, or give --baseline a model, which is then attacked too."
             )
+        files, digests = {path.resolve() for path in stored}, {one.manifest.digest for one in self.fixed_sets}
         for scorer in self.scorers:
             for image_set in scorer.sets:
                 baseline_for(image_set.manifest.info, self._stored_baseline)
@@ -250,6 +259,13 @@ class Evaluation:
                     # The next run would otherwise compare the model with itself, and pass.
                     self.store = ResultStore(self.request.workspace.root / "candidates")
                     note(f"Storing results in {self.store.folder}, so as not to replace the baseline.")
+        for path in self.request.baseline_results:
+            results = [result for file, result in stored.items() if file.is_relative_to(path)]
+            if not any(result.set.digest in digests for result in results):
+                raise InputError(
+                    f"--baseline {path} would have no effect: it was scored on {results[0].set.name}. "
+                    "Name that SET too, or leave it out."
+                )
 
     def _rival(self, scorer: Scorer, image_set: ImageSet, baseline: Sequence[Result]) -> Result | None:
         """The baseline's result that is the fair match for this model's on this set, if there is any."""
@@ -268,43 +284,14 @@ def _same(first: ImageSet, second: ImageSet) -> bool:
 
 
 def _fixed_sets(request: Request) -> list[ImageSet]:
+    """A gate takes only those that are named, or its verdict would hang on what lies in the workspace."""
     workspace = request.workspace
     if request.sets is None and request.attack:
-        # An earlier attack's set may be about to be made again, and leftovers must not decide a gate.
-        found = [image_set for image_set in workspace.sets() if not _made_by_attack(image_set)]
-        if found:
-            note(f"Scoring these sets in {workspace.root} too: {', '.join(one.name for one in found)}.")
-        return choose_sets(found, workspace)
-    if request.sets is None and request.gated and not workspace.sets():
-        raise InputError(
-            f"There is no set in {workspace.root} to gate on. Name a SET, check --workspace, or add --attack."
-        )
+        return []
+    if request.sets is None and request.gated:
+        found = ", ".join(workspace.set_names()) or "none"
+        raise InputError(f"Name each SET to gate on, or add --attack. Sets in {workspace.root}: {found}.")
     return choose_sets(request.sets, workspace)
-
-
-def _made_by_attack(image_set: ImageSet) -> bool:
-    """By its name, which ends in the start of its source's digest and a digest of the options."""
-    weights = image_set.manifest.info.sources[0].weights
-    return bool(re.search(f"-{weights[:8]}-[0-9a-f]{{6}}$", image_set.folder.name))
-
-
-def _refuse_to_drop(scorer: Scorer, sets: Sequence[ImageSet], attack: bool) -> None:
-    """A gate must not pass on the sets that happen to be left.
-
-    `--attack` needs no set, so it passes over those with plainly other classes.
-    """
-
-    def spelt_loosely(classes: Classes) -> set[str]:
-        return {re.sub(r"[\W_]", "", name.casefold()) for name in classes}
-
-    for image_set in sets:
-        try:
-            scorer.fitted(image_set.classes)
-        except InputError as error:
-            if not attack or spelt_loosely(image_set.classes) == spelt_loosely(scorer.classifier.classes):
-                raise InputError(
-                    f"Cannot gate on {image_set.name}. {error} To gate without it, name the sets to use."
-                ) from None
 
 
 def _told_apart(classifier: Classifier, earlier: Sequence[Classifier], gated: bool) -> Classifier:
