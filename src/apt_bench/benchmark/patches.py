@@ -59,7 +59,7 @@ def apply_patch(original: Pixels, patch: bytes | None, lossy: bool = False) -> P
         return original
     difference = decode_square(patch, "WEBP", len(original))
     if lossy:  # wrapping around would turn a small error at white into black
-        return (original.astype(np.int16) + difference - GREY).clip(0, 255).astype(np.uint8)
+        return np.asarray((original.astype(np.int16) + difference - GREY).clip(0, 255), np.uint8)
     return original + difference - GREY
 
 

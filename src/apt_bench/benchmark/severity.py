@@ -21,7 +21,7 @@ def at_severity(original: Pixels, edit: Pixels, k: int) -> Pixels:
 
 def reversed_edit(original: Pixels, edit: Pixels) -> Pixels:
     """As large a change in the opposite direction: the control for plain damage."""
-    return (2 * original.astype(np.int16) - edit).clip(0, 255).astype(np.uint8)
+    return np.asarray((2 * original.astype(np.int16) - edit).clip(0, 255), np.uint8)
 
 
 def severity_images(image_set: Iterable[Row], severity: int) -> Iterator[tuple[Pixels, int]]:

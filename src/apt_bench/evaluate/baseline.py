@@ -56,10 +56,10 @@ def compare(result: Result, baseline: Result) -> list[Check]:
             distance_ratios(side, rival, budget) if on_distances else side - rival for side in (mine, worst)
         )
         worse, p = _is_worse(found)
-        average = np.median if on_distances else np.mean
+        level, rivals = (np.median(side) if on_distances else side.mean() for side in (mine, rival))
         finding = (
-            f"{title} {average(mine):.4g} is {'worse than' if worse else 'not found worse than'} the "
-            f"{average(rival):.4g} of {baseline.model.name} (photos lost: {(found < 0).sum()}, "
+            f"{title} {level:.4g} is {'worse than' if worse else 'not found worse than'} the "
+            f"{rivals:.4g} of {baseline.model.name} (photos lost: {(found < 0).sum()}, "
             f"gained: {(found > 0).sum()}, p = {p:.2g}{'' if rule == 'baseline_clean' else caveat}){twin}"
         )
         doubt = None

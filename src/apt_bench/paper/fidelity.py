@@ -118,7 +118,7 @@ def _matching(listed: Sequence[tuple[str, int]], quota: Counter[int], seed: int)
     """Each class's quota at random. Other photos make up for a class that has too few."""
     labels, random_keys = [label for _, label in listed], [random_key(seed, id_) for id_, _ in listed]
     surplus = ranks_in_class(labels, random_keys) >= [quota[label] for label in labels]
-    return {listed[row][0] for row in np.lexsort((np.asarray(random_keys), surplus))[: quota.total()]}
+    return {listed[int(row)][0] for row in np.lexsort((np.asarray(random_keys), surplus))[: quota.total()]}
 
 
 def _read(source: PhotoSource, ids: Collection[str]) -> Iterator[tuple[str, Pixels]]:
