@@ -1,4 +1,5 @@
 import warnings
+from pathlib import Path
 
 import pytest
 import tiny
@@ -7,6 +8,7 @@ from torch import nn
 
 from apt_bench.metrics.distance import load_distance
 from apt_bench.models.classifier import inference_copy
+from apt_bench.models.torch_files import load_plain
 from apt_bench.photos.tensors import to_tensor
 
 CPU = torch.device("cpu")
@@ -42,7 +44,10 @@ def test_the_distance_is_the_lpips_packages_own():
     import timm
 
     with warnings.catch_warnings(action="ignore"):
-        theirs = lpips.LPIPS(net="vgg", pnet_rand=True, verbose=False)
+        theirs = lpips.LPIPS(net="vgg", pretrained=False, pnet_rand=True, verbose=False)
+    # The package's own call of `torch.load` refuses its file, which is in the old format.
+    heads = load_plain(Path(lpips.__file__).parent / "weights/v0.1/vgg.pth")
+    assert not theirs.load_state_dict(heads, strict=False).unexpected_keys
     trunk = timm.create_model("vgg16.tv_in1k", pretrained=True).features.state_dict()
     theirs.net.load_state_dict({key: trunk[key.partition(".")[2]] for key in theirs.net.state_dict()})
     first, second = to_tensor([tiny.photo(0), tiny.photo(1)], CPU).split(1)

@@ -102,7 +102,7 @@ def factory(tmp_path):
 
 @pytest.fixture(scope="session")
 def inception_file(tmp_path_factory):
-    """Random weights that keep the signal alive through the layers."""
+    """Random weights that keep the signal alive through the layers, in torch's old format."""
     from unittest import mock
 
     from torch_fidelity import FeatureExtractorInceptionV3 as Inception
@@ -111,5 +111,6 @@ def inception_file(tmp_path_factory):
         torch.manual_seed(0)
         state = Inception("random", ["2048"], "unread").state_dict()
     path = tmp_path_factory.mktemp("fid") / "inception.pth"
-    torch.save({key: value * 6**0.5 if "conv." in key else value for key, value in state.items()}, path)
+    state = {key: value * 6**0.5 if "conv." in key else value for key, value in state.items()}
+    torch.save(state, path, _use_new_zipfile_serialization=False)
     return path

@@ -24,6 +24,7 @@ from apt_bench.evaluate.report import SetMeasurer, measure_set
 from apt_bench.metrics.clip import clip_figures
 from apt_bench.metrics.fid import TIMM_INCEPTION, WEIGHTS_FILE, Inception, Moments
 from apt_bench.models.clip import Clip, name_embeddings, prompt_names
+from apt_bench.models.torch_files import load_plain
 from apt_bench.photos.classes import imagenet_classes
 from apt_bench.photos.pixels import decode_png, encode_png
 from apt_bench.runtime.downloads import model_file
@@ -189,7 +190,7 @@ def test_a_blank_fid_is_filled_in_once_the_file_downloads(few, inception_server,
     assert report.fid > 0 and "fid" not in report.blank and cached.is_file()
     assert measure_set(few) == report and len(inception_server.requests) == 3
 
-    weights = torch.load(cached)
+    weights = load_plain(cached)
     weights["Conv2d_1a_3x3.conv.weight"] *= 2
     torch.save(weights, cached)
     assert measure_set(few, fid_weights=cached).fid == pytest.approx(4 * report.fid, rel=1e-3)

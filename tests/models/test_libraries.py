@@ -228,14 +228,15 @@ def test_torchvision_checkpoints(tmp_path, name):
     assert_same(load(f"torchvision:{name}", tmp_path / "best.pt", dict(network.state_dict())), network)
 
 
-def test_torchvision_weights_from_its_cache(tmp_path, monkeypatch):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_torchvision_weights_from_its_cache(tmp_path, monkeypatch, zipped):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     network = torchvision.models.squeezenet1_1()
     file = (
         tmp_path / "hub" / "checkpoints" / torchvision.models.SqueezeNet1_1_Weights.DEFAULT.url.split("/")[-1]
     )
     file.parent.mkdir(parents=True)
-    torch.save(network.state_dict(), file)
+    torch.save(network.state_dict(), file, _use_new_zipfile_serialization=zipped)
     classifier = load_classifier("torchvision:squeezenet1_1")
     assert classifier.name == "torchvision:squeezenet1_1.IMAGENET1K_V1"
     assert_same(classifier, network)

@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections.abc import Sequence
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from apt_bench.benchmark.manifest import Network
 from apt_bench.models.classifier import weights_digest
+from apt_bench.models.torch_files import load_plain
 from apt_bench.runtime.downloads import model_file
 
 TRUNK = "timm/vgg16.tv_in1k"
@@ -91,7 +92,7 @@ def load_distance(pretrained: bool = True) -> Distance:
             for stage in stages:
                 state = {key: trunk.get_tensor(f"features.{key}") for key in stage.state_dict()}
                 stage.load_state_dict(state, assign=True)
-    heads = torch.load(str(files(lpips) / "weights/v0.1/vgg.pth"), map_location="cpu", weights_only=True)
+    heads = load_plain(Path(lpips.__file__).parent / "weights/v0.1/vgg.pth")
     weights = [heads[f"lin{index}.model.1.weight"] for index in range(len(stages))]
     return Distance(
         lpips.ScalingLayer(), stages, weights, name=f"lpips-vgg-0.1:{TRUNK if pretrained else 'random'}"

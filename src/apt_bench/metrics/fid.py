@@ -27,6 +27,7 @@ from torchvision.transforms.functional import normalize
 from apt_bench.benchmark.imageset import ImageSet
 from apt_bench.metrics.features import batch_size, row_features
 from apt_bench.models.classifier import weights_digest
+from apt_bench.models.torch_files import load_plain
 from apt_bench.photos.pixels import Pixels, pixel_digest
 from apt_bench.runtime.device import computing_in, default_device
 from apt_bench.runtime.downloads import DownloadError, download, model_file
@@ -109,7 +110,7 @@ class Inception:
         inception = cls._read(content)
         if inception is None:  # such as a proxy's login page, which must not be kept
             raise failure
-        write_atomically(path, content.getbuffer())
+        write_atomically(path, content.getvalue())
         return inception
 
     @classmethod
@@ -125,7 +126,7 @@ class Inception:
         try:
             # The constructor unpickles without restriction, so it is given only what was safely read.
             tensors = io.BytesIO()
-            torch.save(torch.load(stream, map_location="cpu", weights_only=True), tensors)
+            torch.save(load_plain(stream), tensors)
             tensors.seek(0)
             network = FeatureExtractorInceptionV3(EXTRACTOR, [layer], tensors)
         except MemoryError:

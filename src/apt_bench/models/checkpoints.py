@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from apt_bench.models.building import failures_explained
+from apt_bench.models.torch_files import load_plain
 from apt_bench.runtime.console import note
 from apt_bench.runtime.errors import InputError, some_of
 
@@ -95,7 +96,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 def _restricted_load(path: Path) -> Any:
     try:
         with torch.serialization.safe_globals(_PLAIN_DATA):
-            return torch.load(path, map_location="cpu", weights_only=True)
+            return load_plain(path)
     except pickle.UnpicklingError as error:
         blocked = re.search(r"GLOBAL (\S+)", str(error))
         cause = (

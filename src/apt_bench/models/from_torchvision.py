@@ -4,7 +4,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import torch
 from torchvision import models
 
 from apt_bench.models.building import Declared, Loaded, failures_explained, without_random_init
@@ -12,6 +14,7 @@ from apt_bench.models.checkpoints import read_checkpoint
 from apt_bench.models.class_lists import output_classes
 from apt_bench.models.classifier import Origin
 from apt_bench.models.preprocessing import Steps, note_assumed
+from apt_bench.models.torch_files import load_plain
 from apt_bench.runtime.errors import InputError, did_you_mean
 
 _HEAD = re.compile(r"(fc|head|heads\.head|classifier(\.\d)?)\.weight")
@@ -24,13 +27,23 @@ def load(target: str, declared: Declared) -> Loaded:
     name = f"torchvision:{architecture}.{weights.name}"
     output_classes(name, len(weights.meta["categories"]), declared.classes, None)
     with failures_explained(f"load {name}"):
-        # The builder unpickles its file without restriction, so a restricted read has to pass first.
-        weights.get_state_dict(check_hash=True, weights_only=True)
-        with without_random_init():
+        state = load_plain(_published_file(weights.url))
+        # Left to itself, the builder would unpickle the file without restriction.
+        with patch.object(weights, "get_state_dict", return_value=state), without_random_init():
             network = models.get_model(architecture, weights=weights)
     return Loaded(
         network, name, steps_of(target), origin=Origin("torchvision", f"{architecture}.{weights.name}")
     )
+
+
+def _published_file(url: str) -> Path:
+    """In torchvision's own cache. Its name ends in the start of its digest."""
+    file = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
+    if not file.is_file():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        digest = torch.hub.HASH_REGEX.search(file.name)
+        torch.hub.download_url_to_file(url, str(file), digest[1] if digest else None)
+    return file
 
 
 def steps_of(target: str) -> Steps:
