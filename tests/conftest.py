@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
+from apt_bench.runtime import hub_timeouts
+
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -26,6 +28,17 @@ def workspace(tmp_path, monkeypatch):
 
     monkeypatch.setenv("APT_BENCH_WORKSPACE", str(tmp_path / "workspace"))
     return Workspace.at()
+
+
+@pytest.fixture(autouse=True)
+def usual_hub_timeouts(request, monkeypatch):
+    """The machine's timeouts are for its way to the Hub, which only the `real` tests take."""
+    if not request.node.get_closest_marker("real"):
+        from huggingface_hub import constants
+
+        for name in hub_timeouts.VARIABLES:
+            monkeypatch.delenv(name, raising=False)
+            monkeypatch.setattr(constants, name, getattr(constants, name.replace("HF_HUB", "DEFAULT")))
 
 
 @pytest.fixture

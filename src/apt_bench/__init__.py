@@ -6,6 +6,8 @@ Names load on first use, so that importing the package does not import torch.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from apt_bench.runtime.hub_timeouts import cap_hub_timeouts
+
 if TYPE_CHECKING:
     from apt_bench.benchmark.imageset import ImageSet as ImageSet
     from apt_bench.benchmark.result import Result as Result
@@ -67,6 +69,8 @@ _HOMES = {
 
 
 __all__ = list(_HOMES)
+
+cap_hub_timeouts()  # here, since timm, transformers and datasets each call the Hub themselves
 
 
 def __getattr__(name: str) -> Any:
