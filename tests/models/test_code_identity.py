@@ -98,13 +98,11 @@ def test_weights_outside_the_state_dict_tell_models_apart():
     assert identity(Hiding(0)).weights == identity(Hiding(0)).weights != identity(Hiding(1)).weights
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("convert", [torch.jit.script, torch.fx.symbolic_trace])
-def test_generated_code_counts(convert):
+def test_generated_code_counts():
     def with_activation(layer):
         network = tiny.network()
         network[2] = layer
-        return identity(convert(network))
+        return identity(torch.fx.symbolic_trace(network))
 
     assert with_activation(nn.ReLU()) == with_activation(nn.ReLU()) != with_activation(nn.Tanh())
 

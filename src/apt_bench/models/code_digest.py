@@ -21,7 +21,6 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from apt_bench.runtime.files import file_digest, text_digest
@@ -125,6 +124,8 @@ class CodeDigest:
             if home and (own or (issubclass(base, nn.Module) and not base.__module__.startswith("torch."))):
                 self._add_file(vars(home), installed_too=True)
             for name, member in list(vars(base).items()):
+                if name.startswith("__annotate"):  # its closure holds the line that the class starts on
+                    continue
                 is_code = isinstance(member, FunctionType) and is_users_file(member.__code__.co_filename)
                 # In a library's class, only a method that the user has replaced.
                 if is_code or (own and not name.startswith(("__", "_abc_"))):
@@ -216,9 +217,6 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _module_state(module: nn.Module) -> dict[str, object]:
-    if isinstance(module, torch.jit.ScriptModule):
-        code = module.code if hasattr(module, "forward") and module._c._has_method("forward") else ""
-        return {"code": code, "state": list(module.state_dict().values()), **dict(module.named_children())}
     state = {key: value for key, value in sorted(vars(module).items()) if key != "training"}
     # Hooks are stored under numbers that count every hook of the process.
     hooks = {key: value for key, value in state.items() if "_hooks" in key and isinstance(value, dict)}

@@ -6,7 +6,6 @@ from contextlib import ContextDecorator
 from pathlib import Path
 from types import ModuleType
 
-import torch
 from torch import nn
 
 from apt_bench.models.code_digest import is_users_file
@@ -54,9 +53,8 @@ class OwnImports(ContextDecorator):
 
     def attach(self, network: nn.Module) -> None:
         """For imports inside `forward`. The hooks are closures, so that copies of the network share them."""
-        if not isinstance(network, torch.jit.ScriptModule):
-            network.register_forward_pre_hook(lambda *_: self.__enter__(), prepend=True)
-            network.register_forward_hook(lambda *_: self.__exit__(), always_call=True)
+        network.register_forward_pre_hook(lambda *_: self.__enter__(), prepend=True)
+        network.register_forward_hook(lambda *_: self.__exit__(), always_call=True)
 
     def __enter__(self) -> None:
         self._depth += 1
