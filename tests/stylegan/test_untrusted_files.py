@@ -94,8 +94,10 @@ def test_a_strided_view_is_read_as_torch_wrote_it(dtype):
     assert torch.equal(record_of(weight=view).tensor("weight", 2, 5, 2), view.float())
 
 
-def test_numpy_values_are_read_from_direct_globals():
-    record = record_of(size=np.array([36, 52]), gain=np.float32(0.5), objects=np.array([None, 1]))
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+def test_numpy_values_are_read_from_direct_globals(protocol):
+    fields = {"size": np.array([36, 52]), "gain": np.float32(0.5), "objects": np.array([None, 1])}
+    record = Record.parse(pickle.dumps(fields, protocol))
     assert (record.numbers("size", 2), record.positive("gain")) == ([36, 52], 0.5)
     with pytest.raises(FormatError, match="objects is not a finite number"):
         record.numbers("objects", 2)

@@ -185,6 +185,8 @@ def plain_numbers(value: object) -> list[float]:
             return [_plain_number(entry) for entry in value]
         case Call(state=(_, _, dtype, _, memoryview() as content)):
             return _numpy_numbers(dtype, content)
+        case Call(name="_frombuffer", arguments=(memoryview() as content, dtype, *_)):  # protocol 5
+            return _numpy_numbers(dtype, content)
     return [_plain_number(value)]
 
 
