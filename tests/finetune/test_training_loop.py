@@ -3,6 +3,8 @@
 import os
 import sys
 from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
@@ -113,20 +115,25 @@ def test_workers_share_every_example_once_an_epoch(count, batch_size, workers):
     assert all(s.total <= batch_size and 0 < scheduled(s.step, steps) <= 1 for s in taken)
 
 
-def test_workers_agree_despite_uneven_passes_and_an_unused_layer(tmp_path):
-    def run():
-        net = network()
-        net[0].unused = nn.Linear(2, 2)
-        # Of a batch of 5, one worker takes 3 in two passes and the other 2 in one.
-        train(net, examples(10), replace(OPTIONS, batch_size=5, train_mode=False, weight_decay=1), at_once=2)
-        return flat(net)
+def trained_unevenly():
+    net = network()
+    net[0].unused = nn.Linear(2, 2)
+    # Of a batch of 5, one worker takes 3 in two passes and the other 2 in one.
+    train(net, examples(10), replace(OPTIONS, batch_size=5, train_mode=False, weight_decay=1), at_once=2)
+    return flat(net)
 
-    def worker(rank):
-        torch.set_num_threads(1)
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-        torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), world_size=2, rank=rank)
-        torch.save(run(), tmp_path / f"{rank}.pt")
 
-    torch.multiprocessing.start_processes(worker, nprocs=2, start_method="fork")
+def worker(rank, folder):
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), world_size=2, rank=rank)
+    torch.save(trained_unevenly(), folder / f"{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
+def test_workers_agree_despite_uneven_passes_and_an_unused_layer(tmp_path, monkeypatch):
+    # Forking a process with threads can deadlock, and a spawned one has to import its function.
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    torch.multiprocessing.spawn(import_module(Path(__file__).stem).worker, (tmp_path,), nprocs=2)
     first, second = (torch.load(tmp_path / f"{rank}.pt", weights_only=True) for rank in range(2))
-    assert torch.equal(first, second) and torch.allclose(first, run(), atol=1e-3)
+    assert torch.equal(first, second) and torch.allclose(first, trained_unevenly(), atol=1e-3)

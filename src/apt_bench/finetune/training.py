@@ -119,7 +119,7 @@ class Checkpoint:
         # Through memory, since `torch.save` reports a full disk as an obscure RuntimeError.
         buffer = io.BytesIO()
         torch.save(state | {"settings": self.settings, "steps": steps}, buffer)
-        write_atomically(self.path, buffer.getbuffer())
+        write_atomically(self.path, buffer.getvalue())
 
 
 __all__ = ["Pgd", "TrainingOptions", "train"]
