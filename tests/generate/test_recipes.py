@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 
-from apt_bench.attacks.recipe import RECIPES, load_recipe, recipe_name
+from apt_bench.attacks.recipe import RECIPES, load_recipe, parse_params, recipe_name
 from apt_bench.benchmark.imageset import ImageSet
 from apt_bench.benchmark.manifest import Manifest
 from apt_bench.benchmark.workspace import SAMPLE
@@ -202,3 +202,9 @@ def test_the_sample_was_made_by_the_default_recipe():
 def test_apt_weights_has_the_settings_that_made_v1():
     stored = Manifest.load(SAMPLE.parent / "v1" / "sets" / "v1-resnet50" / "patches.json").settings.recipe
     assert stored.items() <= load_recipe("apt-weights", {"precision": "bf16"}).model_dump(mode="json").items()
+
+
+def test_a_param_that_is_given_twice_is_refused(cli):
+    assert parse_params(["pgd.steps=1", "apt.steps=2"]) == {"pgd.steps": "1", "apt.steps": "2"}
+    run = cli("generate", "--param", "steps=1", "--param", "steps =2")
+    assert run.status == 2 and "--param steps is given twice" in run.err

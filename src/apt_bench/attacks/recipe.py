@@ -65,6 +65,8 @@ def parse_params(params: Iterable[str]) -> dict[str, object]:
         key, equals, value = (part.strip() for part in param.partition("="))
         if not equals:
             raise InputError(f"--param takes KEY=VALUE, such as steps=10, not {param!r}.")
+        if key in parsed:
+            raise InputError(f"--param {key} is given twice. Keep one.")
         is_list = value.startswith("[") and value.endswith("]")
         parsed[key] = [item.strip() for item in value[1:-1].split(",")] if is_list else value
     return parsed
