@@ -1,10 +1,11 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 BIN := .venv/bin
-OLDEST := .venv-oldest
 # One process a core, with one torch thread each. The tests of a file share fixtures, so they stay together.
-PYTEST = OMP_NUM_THREADS=1 $(1)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+IS_NEW_ENOUGH = -c 'import sys; sys.exit(sys.version_info < tuple(map(int, "$(VERSION)".split("."))))' 2>/dev/null
 
-.PHONY: demo test test-oldest lint install install-dev
+.PHONY: demo test lint install install-dev venv
 .DELETE_ON_ERROR:
 
 demo: install
@@ -13,10 +14,7 @@ demo: install
 	$(BIN)/apt-bench leaderboard
 
 test: install-dev
-	$(call PYTEST,$(BIN))
-
-test-oldest: $(OLDEST)/.installed
-	$(call PYTEST,$(OLDEST)/bin)
+	$(PYTEST)
 
 lint: install-dev
 	$(BIN)/ruff check .
@@ -27,25 +25,17 @@ lint: install-dev
 install: .venv/.installed
 install-dev: .venv/.installed-dev
 
-$(BIN)/python $(OLDEST)/bin/python:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("apt-bench needs Python 3.11 or later, and $(PYTHON) is %d.%d. Name a newer one, as in: make PYTHON=python3.11" % sys.version_info[:2])'
-	$(PYTHON) -m venv $(@:/bin/python=)
+venv: | $(BIN)/python
+	@$(BIN)/python $(IS_NEW_ENOUGH) || { echo ".venv has a Python older than $(VERSION). Delete .venv and run make again." >&2; exit 1; }
 
-.venv/.installed: pyproject.toml | $(BIN)/python
+$(BIN)/python:
+	@$(PYTHON) $(IS_NEW_ENOUGH) || { echo "apt-bench needs Python $(VERSION), and $(PYTHON) is missing or older. Install it, or name it: make PYTHON=/path/to/python$(VERSION)" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | venv
 	$(BIN)/python -m pip install -e .
 	touch $@
 
-.venv/.installed-dev: pyproject.toml | $(BIN)/python
+.venv/.installed-dev: pyproject.toml | venv
 	$(BIN)/python -m pip install -e ".[dev]"
 	touch $@ .venv/.installed
-
-# Exact pins, because a resolver that prefers old releases would pass over a floor that cannot be installed.
-$(OLDEST)/floors.txt: pyproject.toml | $(OLDEST)/bin/python
-	$(OLDEST)/bin/python -c 'import tomllib; \
-	project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-	needs = sum(project["optional-dependencies"].values(), project["dependencies"]); \
-	print(*(need.replace(">=", "==") for need in needs if ">=" in need), sep="\n")' > $@
-
-$(OLDEST)/.installed: $(OLDEST)/floors.txt
-	$(OLDEST)/bin/python -m pip install -c $< -e ".[test]"
-	touch $@

@@ -106,7 +106,7 @@ class TextTower:
             )
             with computing_in(torch.float32, device):
                 output = self.model.get_text_features(**tokens.to(device))
-            batches.append(getattr(output, "pooler_output", output))  # older releases return the tensor
+            batches.append(output.pooler_output)
         return F.normalize(torch.cat(batches), dim=-1).cpu()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

@@ -21,7 +21,7 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     http_stream_backoff,
-    httpx,  # whichever package this huggingface_hub is built on: httpx for 1.x, httpx2 for 2.x
+    httpx,
     parse_ratelimit_headers,
 )
 
