@@ -22,13 +22,13 @@ from apt_bench.benchmark.selection import RowCursor, column_values
 from apt_bench.benchmark.severity import FULL
 from apt_bench.benchmark.workspace import Workspace
 from apt_bench.evaluate.held_out import refuse_seen_photos
-from apt_bench.evaluate.masking import unmasked
 from apt_bench.evaluate.prediction import run_id
 from apt_bench.evaluate.scoring import Evaluation, Model, Request
 from apt_bench.generate.run import keyed_name, make_set
 from apt_bench.metrics.distance import Distance, load_distance
 from apt_bench.models.classifier import Classifier
 from apt_bench.models.loading import ModelOptions
+from apt_bench.models.masking import unmasked
 from apt_bench.photos.pixels import Pixels, decode_png
 from apt_bench.photos.source import Photo, PhotoOptions
 from apt_bench.photos.tensors import to_tensor

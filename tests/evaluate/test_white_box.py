@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from apt_bench import Gate, InputError, ModelOptions, Scores, breaking_distance, load_classifier
+from apt_bench import Gate, InputError, ModelOptions, Scores, breaking_distance, load_classifier, make_set
 from apt_bench.benchmark.imageset import write_set
 from apt_bench.benchmark.manifest import Budget
 from apt_bench.evaluate.scoring import Evaluation, Request
@@ -181,6 +181,18 @@ def test_a_branch_without_gradients_is_attacked_with_them(photos, kind):
     plain, hidden = (measured(TwoBranches(one), photos) for one in ("plain", kind))
     assert 0 < np.median(plain.breaking.distances) < plain.breaking.budget
     assert hidden.breaking.distances == pytest.approx(plain.breaking.distances)
+
+
+def test_generate_sees_through_a_hidden_branch_or_refuses(photos, tmp_path):
+    def edits(kind):
+        model, out = load_classifier(TwoBranches(kind), OPTIONS), tmp_path / kind
+        made = make_set(model, photos, recipe="pgd", params=PGD, out=out, distance=tiny.distance())
+        assert made.manifest.counts["fooled"] and made.manifest.settings.sources == (model.identity,)
+        return [row.image for row in made]
+
+    assert edits("no_grad") == edits("detach") == edits("plain")
+    with pytest.raises(InputError, match="would only look robust"):
+        edits("numpy")
 
 
 def test_a_set_that_was_made_with_a_partial_gradient_passes_no_gate(tmp_path, workspace):

@@ -14,19 +14,20 @@ from apt_bench.benchmark.manifest import SetInfo
 from apt_bench.benchmark.result import BreakingDistances, Result, SetReport
 from apt_bench.benchmark.sets import SetSource, choose_sets
 from apt_bench.benchmark.severity import FULL, SEVERITIES, check_severity
-from apt_bench.benchmark.store import ResultStore
+from apt_bench.benchmark.store import ResultStore, model_key
 from apt_bench.benchmark.workspace import Workspace
 from apt_bench.evaluate.baseline import baseline_for, load_baseline
 from apt_bench.evaluate.evidence import Check, outdated
 from apt_bench.evaluate.gate import Gate
 from apt_bench.evaluate.held_out import TrainingFolder, refuse_seen_set
-from apt_bench.evaluate.masking import refuse_masked_source
 from apt_bench.evaluate.prediction import Job, Predictor
 from apt_bench.metrics.scores import ENOUGH_PHOTOS, Scores
 from apt_bench.models.classifier import Classifier
 from apt_bench.models.loading import ModelOptions, load_classifier
+from apt_bench.models.masking import masks_gradient
 from apt_bench.models.matching import for_classes
 from apt_bench.photos.classes import Classes
+from apt_bench.photos.source import Photo
 from apt_bench.runtime.console import note, worker_rank
 from apt_bench.runtime.device import fast_dtype, keep_freed_memory
 from apt_bench.runtime.errors import InputError
@@ -218,7 +219,7 @@ class Evaluation:
             self.checks = request.gate.verdict(zip(self.results, self.baselines, strict=True)).checks
             if not request.attack and all(check.passed for check in self.checks):
                 for scorer, image_set in product(self.scorers, self.fixed_sets):
-                    refuse_masked_source(scorer.classifier, image_set)
+                    _refuse_masked_source(scorer.classifier, image_set)
         return self.results
 
     def add(self, result: Result, image_set: ImageSet, baseline: Result | None = None) -> None:
@@ -328,3 +329,15 @@ def doubt_about(result: Result, image_set: ImageSet) -> str | None:
         "(--classes); its preprocessing is wrong, or it normalises twice (--preprocess); its weights are "
         "untrained or the wrong ones (--checkpoint); the set's labels are wrong."
     )
+
+
+def _refuse_masked_source(classifier: Classifier, image_set: ImageSet) -> None:
+    """A set that was made with a masked gradient lets its source pass."""
+    info = image_set.manifest.info
+    is_source = model_key(classifier.identity) in map(model_key, info.sources)
+    photos = (Photo(row.id, row.label, file=row.original) for row in image_set)
+    if is_source and not info.made_by_attack and masks_gradient(classifier, photos):
+        raise InputError(
+            f"The gate cannot pass {classifier.name} on {info.name}: the set may have been made with its "
+            "gradient, which it masks, and then it would only look robust. Use --attack."
+        )

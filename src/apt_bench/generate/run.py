@@ -23,6 +23,7 @@ from apt_bench.metrics.distance import Distance, load_distance
 from apt_bench.models.classifier import Classifier
 from apt_bench.models.identity import ModelIdentity
 from apt_bench.models.loading import load_classifier
+from apt_bench.models.masking import with_true_gradient
 from apt_bench.models.matching import for_classes
 from apt_bench.photos.pixels import SIZE, Pixels
 from apt_bench.photos.reading import UnreadablePhoto
@@ -134,7 +135,8 @@ def make_set(
         keep_freed_memory()
         if not allow_low_accuracy:
             check_accuracy(sources, listing, originals.label_advice)
-        attacked = [source.optimized(config.precision_on(device)) for source in sources]
+        sample, precision = [pixels for pixels, _ in listing.sample.values()], config.precision_on(device)
+        attacked = [with_true_gradient(source, sample).optimized(precision) for source in sources]
         for source in attacked:
             check_gradient(source, size)
         _announce(attack, attacked, size, len(listing.keys) - journal.queue.count())

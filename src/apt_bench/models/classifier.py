@@ -62,6 +62,8 @@ class Classifier:
     """Whether it runs a factory or a module, of whose behaviour the identity may miss a part."""
     spec: ModelSpec | None = None
     """How to load it again. None for a module that was passed in Python."""
+    gradient_tested: bool = False
+    """Whether its gradient has passed the tests for masking, which then need not run again."""
 
     def __post_init__(self) -> None:
         self.network.eval().requires_grad_(False).to(self.device)
@@ -139,7 +141,6 @@ class Classifier:
         return torch.tensor([steps.mean, steps.std], device=self.device)[..., None, None]
 
 
-@torch.no_grad()  # or a TorchScript module's copied weights would depend on the original's
 def copy_network(module: nn.Module) -> nn.Module:
     """An attribute that cannot be copied, such as an ONNX Runtime session, is shared with the original."""
     with suppress(TypeError, RuntimeError):

@@ -9,10 +9,10 @@ from filelock import FileLock
 from apt_bench import white_box
 from apt_bench.attacks.recipe import recipe_name
 from apt_bench.benchmark.imageset import ImageSet
-from apt_bench.evaluate.masking import unmasked
 from apt_bench.finetune.options import FinetuneOptions
 from apt_bench.finetune.run import check_trainable, finetune_model
 from apt_bench.models.classifier import Classifier
+from apt_bench.models.masking import unmasked
 from apt_bench.models.seen import SeenPhotos, fingerprint
 from apt_bench.paper.report import Report, Value
 from apt_bench.paper.runner import Edits, Metrics, Photos, Runner, holds_samples, score_value

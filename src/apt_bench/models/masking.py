@@ -18,8 +18,6 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from apt_bench.benchmark.imageset import ImageSet
-from apt_bench.benchmark.store import model_key
 from apt_bench.models.classifier import Classifier
 from apt_bench.photos.pixels import Pixels
 from apt_bench.photos.reading import UnreadablePhoto
@@ -44,14 +42,18 @@ SMOOTH = 0.9
 
 
 def unmasked(classifier: Classifier, photos: Iterable[Photo]) -> Classifier:
-    """The classifier, or a surrogate whose gradient points the way better. Refuses if none does."""
-    inputs = _inputs(classifier, photos)
-    if not inputs:
+    """`with_true_gradient`, and with logits on a usual scale."""
+    images = _readable(photos)
+    if not images:
         return classifier  # making the set says why none could be read
-    classifier = _rescaled(classifier, torch.cat(inputs))
-    if not classifier.user_code:  # the libraries' architectures have no masking step
+    return with_true_gradient(_rescaled(classifier, torch.cat(_inputs(classifier, images))), images)
+
+
+def with_true_gradient(classifier: Classifier, images: Sequence[Pixels]) -> Classifier:
+    """The classifier, or a surrogate whose gradient points the way better. Refuses if none does."""
+    if classifier.gradient_tested or not classifier.user_code:  # the libraries' networks mask nothing
         return classifier
-    best = _best_form(classifier, inputs)
+    best = _best_form(classifier, images)
     if best is None:
         raise InputError(
             f"The gradient of {classifier.name} does not say how its answers change, even with its rounding, "
@@ -61,33 +63,29 @@ def unmasked(classifier: Classifier, photos: Iterable[Photo]) -> Classifier:
         )
     if best is not classifier:
         note(f"{classifier.name} masks its gradient. The attack passes over the steps that hide it.")
-    return best
+    return replace(best, gradient_tested=True)
 
 
-def refuse_masked_source(classifier: Classifier, image_set: ImageSet) -> None:
-    """`generate` takes the gradient as it finds it, so a model that masks it passes on its own set."""
-    info = image_set.manifest.info
-    is_source = model_key(classifier.identity) in map(model_key, info.sources)
-    if classifier.user_code and is_source and not info.made_by_attack:
-        photos = (Photo(row.id, row.label, file=row.original) for row in image_set)
-        if _best_form(classifier, _inputs(classifier, photos)) is not classifier:
-            raise InputError(
-                f"The gate cannot pass {classifier.name} on {info.name}: the set was made with its gradient, "
-                "which it masks, so it only looks robust. Use --attack."
-            )
+def masks_gradient(classifier: Classifier, photos: Iterable[Photo]) -> bool:
+    return classifier.user_code and _best_form(classifier, _readable(photos)) is not classifier
 
 
-def _inputs(classifier: Classifier, photos: Iterable[Photo]) -> list[Tensor]:
-    inputs = []
+def _readable(photos: Iterable[Photo]) -> list[Pixels]:
+    images = []
     for photo in photos:
         with suppress(UnreadablePhoto):
-            inputs.append(classifier.prepare(photo.read())[None].to(classifier.device))
-        if len(inputs) == TEST_PHOTOS:
+            images.append(photo.read())
+        if len(images) == TEST_PHOTOS:
             break
-    return inputs
+    return images
 
 
-def _best_form(classifier: Classifier, inputs: Sequence[Tensor]) -> Classifier | None:
+def _inputs(classifier: Classifier, images: Sequence[Pixels]) -> list[Tensor]:
+    return [classifier.prepare(pixels)[None].to(classifier.device) for pixels in images[:TEST_PHOTOS]]
+
+
+def _best_form(classifier: Classifier, images: Sequence[Pixels]) -> Classifier | None:
+    inputs = _inputs(classifier, images)
     probe = torch.stack([classifier.prepare(_colours(seed)) for seed in range(4)]).to(classifier.device)
     surrogates = (
         StraightThrough(classifier.network, side, opened)
