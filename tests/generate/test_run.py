@@ -381,6 +381,16 @@ def test_a_lossy_edit_is_its_patch_and_is_judged_as_such(make):
         make()
 
 
+def test_an_edit_that_its_patch_takes_over_budget_is_shortened(make, params, monkeypatch, tmp_path):
+    # Discarded, it would count as a photo that the model resisted.
+    monkeypatch.setattr(Apt, "__call__", lambda _, sources, images, *__: images.lerp(images.flip(1), 0.2))
+    loose = params | {"distance": 100.0, "local_distance": 0}
+    largest = max(row.distance for row in make(params=loose, lossy=True, out=tmp_path / "loose"))
+    rows = list(make(params=loose | {"distance": 0.99 * largest}, lossy=True))
+    assert all(row.patch and row.distance > 0 for row in rows)
+    assert 0.6 * largest < max(row.distance for row in rows) <= 0.99 * largest
+
+
 def test_a_set_forgets_an_unreadable_photo_that_was_removed(make, photos, calls):
     broken = next(photos.iterdir()) / "broken.jpg"
     broken.write_bytes(b"not a photo")

@@ -3,6 +3,8 @@
 import io
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -29,8 +31,16 @@ JPEG_QUALITY = 30
 BLUR_SIGMA = 1.0
 PATCH_BYTES_PER_PIXEL = 0.23
 """15 kB at 256 px."""
+LOSSY_SHARES = (1.0, 0.92, 0.8, 0.6)
 
 Loaded = tuple[Photo, Pixels]
+
+
+class Stored(NamedTuple):
+    pixels: Pixels
+    patch: bytes | None = None
+    distance: float = 0.0
+    local_distance: float = 0.0
 
 
 class Editor:
@@ -92,23 +102,37 @@ class Editor:
         return [row if whole else None for row, whole in zip(rows, finite, strict=True)]
 
     @torch.no_grad()
+    def _stored(self, originals: Sequence[Pixels], edits: Sequence[Pixels]) -> list[Stored]:
+        """An edit over budget is discarded. Where its lossy patch may be the cause, it is first shortened."""
+        stored, left = [Stored(original) for original in originals], list(range(len(edits)))
+        for share in LOSSY_SHARES if self._settings.lossy else (1.0,):
+            pairs = [(originals[index], edits[index]) for index in left]
+            tried = in_threads(partial(self._as_stored, share), pairs, self._device)
+            with computing_in(torch.float32, self._device):
+                reference = self._distance.describe(to_tensor([pair[0] for pair in pairs], self._device))
+                gap = self._distance(to_tensor([one.pixels for one in tried], self._device), reference)
+            measures = torch.stack(
+                [budget_used(self._attack.budget, gap), gap.distance, gap.windows.amax(1)], 1
+            )
+            for index, one, (used, whole, local) in zip(left.copy(), tried, measures.tolist(), strict=True):
+                if used <= 1:
+                    stored[index] = one._replace(distance=whole, local_distance=local)
+                    left.remove(index)
+            if not left:
+                break
+        return stored
+
+    def _as_stored(self, share: float, pair: tuple[Pixels, Pixels]) -> Stored:
+        original, edit = pair
+        if not self._settings.lossy:
+            return Stored(edit)
+        shortened = (original + share * (edit.astype(np.int16) - original)).round().astype(np.uint8)
+        most = round(PATCH_BYTES_PER_PIXEL * self._settings.size**2)
+        return Stored(*through_lossy_patch(original, shortened, max_bytes=most))
+
     def _judged(self, photos: Sequence[Photo], originals: Sequence[Pixels], edits: list[Pixels]) -> list[Row]:
-        """An edit over budget is discarded."""
-        patches: list[bytes | None] = [None] * len(edits)
-
-        def through_patch(index: int) -> None:
-            most = round(PATCH_BYTES_PER_PIXEL * self._settings.size**2)
-            edits[index], patches[index] = through_lossy_patch(originals[index], edits[index], max_bytes=most)
-
-        if self._settings.lossy:
-            in_threads(through_patch, range(len(edits)), self._device)
-        with computing_in(torch.float32, self._device):
-            reference = self._distance.describe(to_tensor(originals, self._device))
-            gap = self._distance(to_tensor(edits, self._device), reference)
-        distances = torch.stack([gap.distance, gap.windows.amax(1)], 1).tolist()
-        for index, used in enumerate(budget_used(self._attack.budget, gap).tolist()):
-            if not used <= 1:
-                edits[index], patches[index], distances[index] = originals[index], None, [0.0, 0.0]
+        stored = self._stored(originals, edits)
+        edits = [one.pixels for one in stored]
         copies = in_threads(lambda edit: (edit, after_jpeg(edit), after_blur(edit)), edits, self._device)
         forms = [(photo, form) for photo, three in zip(photos, copies, strict=True) for form in three]
         verdicts = self._wrong(forms).reshape(len(photos), 3, -1).tolist()
@@ -119,12 +143,12 @@ class Editor:
                 self._unedited_row(photos[index], originals[index]),
                 image=encode_png(edits[index]),
                 status="fooled" if all(plain) else "resisted",
-                distance=distances[index][0],
-                local_distance=distances[index][1],
+                distance=stored[index].distance,
+                local_distance=stored[index].local_distance,
                 fooled_after_jpeg=all(jpeg),
                 fooled_after_blur=all(blur),
                 fooled_sources=tuple(plain),
-                patch=patches[index],
+                patch=stored[index].patch,
             )
 
         return in_threads(row, range(len(edits)), self._device)
