@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 import torch
+import torch.nn.functional as F
 from pydantic import (
     Field,
     NonNegativeFloat,
@@ -16,9 +17,10 @@ from torch import Tensor
 from apt_bench.attacks import losses
 from apt_bench.attacks.attack import Context, Sources, budget_used
 from apt_bench.attacks.descent import seeded_rngs, unit
+from apt_bench.attacks.mixup import Mixup
 from apt_bench.attacks.photo_weights import PhotoWeights
 from apt_bench.attacks.pivots import PivotAttack, PivotConfig
-from apt_bench.attacks.rivals import near_classes
+from apt_bench.attacks.rivals import far_rivals, near_classes
 from apt_bench.attacks.views import view_logits
 from apt_bench.benchmark.manifest import Budget, Network
 from apt_bench.generators.protocol import Pivots, Weights
@@ -33,9 +35,13 @@ SAFETY = 0.99
 MARGIN_DECAY = 0.75
 """Each step lowers the margin that counts as enough: once it levels off, more steps only add damage."""
 MINIMAL_AIM = 0.25
+CHOOSING_STEPS = 4
+"""For this many steps, the far rivals are chosen again: those that rise first are the easiest to reach."""
 RETREATS = 8
 """After the last step, how often an edit is shortened while no iterate has been within the budget."""
 LUMA = (0.299, 0.587, 0.114)
+FULL_TEXTURE = 1 / 30
+"""Texture hides a change. On a clear sky, the same change would show as blotches."""
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -49,6 +55,7 @@ class AptConfig(PivotConfig):
     tune: Literal["bias-map", "weights", "latent"]
     detail: Share
     chroma: Share
+    flat_share: Share
     max_change: NonNegativeFloat
 
     distance: PositiveFloat
@@ -66,12 +73,15 @@ class AptConfig(PivotConfig):
     rate_decay: float = Field(gt=0, le=1)
     betas: tuple[Beta, Beta]
     damping: NonNegativeFloat
+    average: Beta
 
     fooling: NonNegativeFloat
     fooling_loss: Literal["far-rivals", "rivals", "random-class"]
     near_share: Share
     fool_first: bool
     views: int = Field(ge=1, le=256)
+    mixup: Share
+    skip: Share
     lpips: NonNegativeFloat
     mse: NonNegativeFloat
     wall: NonNegativeFloat
@@ -112,11 +122,17 @@ class Tuning:
     pivots: Pivots
     weights: PhotoWeights
     kept: dict[str, Tensor] = field(default_factory=dict)
-    """What lasts between steps: the untouched `render`, the `targets` and `near` classes, and the `pull`."""
+    """What lasts between steps: the untouched `render`, the `targets`, the `pull` and the like."""
 
     @property
     def photos(self) -> Tensor:
         return self.reference[0]
+
+    def favour(self, logits: Tensor) -> None:
+        """Chooses the far rivals, half by these B x views x classes logits and half by the earlier ones."""
+        latest = logits.clamp(min=losses.LOWEST_LOGIT).mean(1)
+        likelihood = self.kept["likelihood"] = latest.lerp(self.kept.get("likelihood", latest), 0.5)
+        self.kept["targets"] = far_rivals(likelihood, self.kept["near"])
 
     def keep(self, rows: Tensor) -> None:
         self.rows, self.labels = self.rows[rows], self.labels[rows]
@@ -157,12 +173,8 @@ class Apt(PivotAttack[AptConfig]):
         """Each photo's strongest iterate within d, or the photo itself if there is none."""
         config, tuning, best = self.config, self.start(sources, images, labels, seeds), Strongest(images)
         first_check = min(config.min_steps, config.steps)
-        for step in range(first_check):
-            # These iterates cannot be chosen, so they need no plain view, and their distance only at times.
-            edits = self.edit(tuning)
-            gap = self.distance(edits, tuning.reference) if step % 2 or not config.aim else None
-            logits = view_logits(sources, edits, tuning.rngs, config.views, own_view=False)
-            self.descend(tuning, step, self.loss(tuning, edits, gap, logits))
+        if first_check:
+            self.spread(sources, tuning, first_check)
 
         for step in range(first_check, config.steps + 1 + RETREATS):
             moving = step < config.steps
@@ -183,6 +195,21 @@ class Apt(PivotAttack[AptConfig]):
                 tuning.keep(~done)
         return best.images
 
+    def spread(self, sources: Sources, tuning: Tuning, steps: int) -> None:
+        """The first steps, for transfer. No iterate of theirs can be chosen, so none needs a plain view."""
+        config = self.config
+        mixed = sources if config.mixup or config.skip else ()
+        mixups = [Mixup(source, tuning.photos, config.mixup, config.skip) for source in mixed]
+        with tuning.weights.averaged(config.average) as note_iterate:
+            for step in range(steps):
+                edits = self.edit(tuning)
+                gap = self.distance(edits, tuning.reference) if step % 2 or not config.aim else None
+                logits = view_logits(sources, edits, tuning.rngs, config.views, own_view=False, mixups=mixups)
+                self.descend(tuning, step, self.loss(tuning, edits, gap, logits))
+                note_iterate()
+                if config.fooling_loss == "far-rivals" and step < CHOOSING_STEPS:
+                    tuning.favour(logits.detach().flatten(1, 2))
+
     @torch.no_grad()
     def start(self, sources: Sources, images: Tensor, labels: Tensor, seeds: Sequence[int]) -> Tuning:
         config, pivots = self.config, self.pivots(images, labels)
@@ -201,11 +228,12 @@ class Apt(PivotAttack[AptConfig]):
             pivots=pivots,
             weights=PhotoWeights(tunable, len(images), config.betas, config.damping),
         )
+        if config.flat_share < 1:
+            tuning.kept["shares"] = (config.flat_share + texture(images) / FULL_TEXTURE).clamp(max=1)
         if config.fooling_loss == "far-rivals":
             clean = torch.stack([source(images).log_softmax(1) for source in sources], 1)
-            near = tuning.kept["near"] = near_classes(sources, clean, labels)
-            likelihood = clean.mean(1).clamp(min=losses.LOWEST_LOGIT) + 2 * losses.LOWEST_LOGIT * near
-            tuning.kept["targets"] = likelihood.topk(min(losses.RIVALS, clean.shape[-1] - 1)).indices
+            tuning.kept["near"] = near_classes(sources, clean, labels)
+            tuning.favour(clean)
         return tuning
 
     def render(self, pivots: Pivots, tuned: Weights) -> Tensor:
@@ -223,6 +251,8 @@ class Apt(PivotAttack[AptConfig]):
             change = change.lerp(
                 (change * change.new_tensor(LUMA)[:, None, None]).sum(1, keepdim=True), 1 - config.chroma
             )
+        if config.flat_share < 1:
+            change = change * tuning.kept["shares"]
         if config.max_change:
             change = config.max_change * (change / config.max_change).tanh()
         image = untouched.lerp(tuning.photos, config.detail) + change
@@ -328,3 +358,14 @@ class Apt(PivotAttack[AptConfig]):
             reference = self.distance.describe(self.generator.render(nearby, tuning.weights.untouched))
         gap = self.distance(self.generator.render(nearby, tuning.weights.tuned), reference)
         return losses.reconstruction(gap, 1.0, self.config.locality_mse)
+
+
+def texture(images: Tensor) -> Tensor:
+    """B x 1 x side x side: how far brightness typically is from its local mean."""
+    reach = max(1, images.shape[-1] // 64)
+
+    def blur(maps: Tensor) -> Tensor:
+        return F.avg_pool2d(maps, 2 * reach + 1, 1, reach, count_include_pad=False)
+
+    grey = images.mean(1, keepdim=True)
+    return blur(blur((grey - blur(grey)).abs()))

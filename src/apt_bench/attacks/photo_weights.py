@@ -1,6 +1,7 @@
 """A private copy of a generator's tuned tensors for each photo of a batch, with its optimiser."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -62,6 +63,19 @@ class PhotoWeights:
                     eps=self._damping or 1e-8,
                     maximize=False,
                 )
+
+    @contextmanager
+    def averaged(self, decay: float) -> Iterator[Callable[[], None]]:
+        """Call what this yields after each step. The weights end at the moving average of those iterates."""
+        means: dict[str, Tensor] = {}
+
+        @torch.no_grad()
+        def note_iterate() -> None:
+            for name, weight in self.tuned.items() if decay else ():
+                means[name] = weight.lerp(means.get(name, weight), decay)
+
+        yield note_iterate
+        self.tuned |= {name: mean.requires_grad_() for name, mean in means.items()}
 
     @torch.no_grad()
     def pull_back(self, shares: Tensor) -> None:

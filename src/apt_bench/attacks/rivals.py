@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from apt_bench.attacks import losses
 from apt_bench.attacks.attack import Sources
 from apt_bench.models.classifier import Classifier
 from apt_bench.models.matching import SelectedOutputs
@@ -15,7 +16,8 @@ from apt_bench.runtime.errors import InputError
 
 LEAST_CLASSES = 21
 """With fewer, hardly a class is far, and the rivals are simply the likeliest wrong ones."""
-MOST_LIKELY, MOST_ALIKE = 10, 30
+MOST_LIKELY = 10
+MOST_ALIKE = 10
 
 
 def near_classes(sources: Sources, clean: Tensor, labels: Tensor) -> Tensor:
@@ -33,6 +35,11 @@ def near_classes(sources: Sources, clean: Tensor, labels: Tensor) -> Tensor:
         cosines = torch.stack([head[labels] @ head.T for head in heads]).sum(0)
         near.scatter_(1, cosines.topk(1 + min(MOST_ALIKE, classes // 5)).indices, True)
     return near
+
+
+def far_rivals(logits: Tensor, near: Tensor) -> Tensor:
+    """The likeliest classes that are not `near`, from B x classes logits."""
+    return (logits + 2 * losses.LOWEST_LOGIT * near).topk(min(losses.RIVALS, logits.shape[-1] - 1)).indices
 
 
 @lru_cache(maxsize=16)
