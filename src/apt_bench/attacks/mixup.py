@@ -38,7 +38,7 @@ class Mixup:
         def record(_: int, before: Tensor, after: Tensor) -> Tensor:
             outputs.append(after.clone())
             if before.shape == after.shape and len(after) == len(photos):
-                residual.append(F.cosine_similarity(*(x.float().flatten(1) for x in (before, after))))
+                residual.append(F.cosine_similarity(before.float().flatten(1), after.float().flatten(1)))
             else:
                 residual.append(photos.new_zeros(len(photos)))
             return after
