@@ -97,11 +97,12 @@ def attack(evaluation: Evaluation, options: AttackOptions) -> None:
     recipes = [options.recipe, *([MINIMAL_RECIPE] if options.recipe == FULL_RECIPE else [])]
     for recipe in recipes:
         load_recipe(recipe, options.params)
-    if evaluation.request.gated and options.images is None and _needs_photos(options):
-        raise InputError(
-            "A gate with --attack needs --images, such as your validation folder. The bundled photos are a "
-            "demonstration; `--images sample` names them."
-        )
+    if options.images is None and _needs_photos(options):
+        with evaluation.gate_rule():
+            raise InputError(
+                "A gate with --attack needs --images, such as your validation folder. The bundled photos are "
+                "a demonstration; `--images sample` names them."
+            )
     if evaluation.baseline and len({scorer.classifier.classes for scorer in scorers}) > 1:
         raise InputError("With --attack, the baseline must have the model's classes, in the same order.")
     targets = [_target(scorer.classifier, options, evaluation) for scorer in scorers]

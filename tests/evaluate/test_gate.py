@@ -7,15 +7,19 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from leaderboard.stores import recropped
+from PIL import Image
 from scipy.stats import binomtest
 
 from apt_bench.benchmark.manifest import SetInfo
-from apt_bench.benchmark.result import Answers, BreakingDistances, Result
+from apt_bench.benchmark.result import Answers, BreakingDistances, Circumstances, Result
+from apt_bench.benchmark.store import COMMITTED, ResultStore
 from apt_bench.cli.evaluate import GateFlags
 from apt_bench.evaluate.gate import Gate
 from apt_bench.evaluate.scoring import Evaluation, Request, score
 from apt_bench.models.identity import sketch_of
-from apt_bench.models.loading import ModelOptions
+from apt_bench.models.loading import ModelOptions, load_classifier
+from apt_bench.photos.pixels import decode_png
 from apt_bench.runtime.errors import InputError
 from apt_bench.runtime.files import text_digest
 
@@ -245,7 +249,9 @@ def test_a_baseline_without_a_sketch_is_known_as_the_source_by_its_failures(pane
     candidate = surviving(3, sketched(FIRST, "c", 2))
     with pytest.raises(InputError, match="made for the baseline"):
         Gate().check(candidate, surviving(2, SECOND))
-    assert Gate().check(candidate, surviving(2, SECOND, right=2))
+    with pytest.raises(InputError, match=r"fails on 90% .* on the set first"):
+        Gate().check(candidate, surviving(2, SECOND, right=2))
+    assert Gate().check(candidate, surviving(2, SECOND, right=5))
     assert Gate().check(candidate, surviving(2, sketched(SECOND, "d", 3)))
 
 
@@ -300,6 +306,10 @@ def test_a_stored_baseline_that_was_edited_or_does_not_fit_is_refused(cli, facto
         assert run.status == 2 and message in run.err
     path.write_text(json.dumps(first_format))
     assert cli(*command).status == 1
+    same = ["eval", "--model", factory(), *command[3:]]
+    run = cli(*same)
+    assert run.status == 2 and "apt-bench 0.2" in run.err and "--severity 5" in run.err
+    assert cli(*same, "--severity", 5).status == 0
 
 
 def test_a_gate_scores_afresh_whatever_is_stored(small, workspace):
@@ -458,3 +468,72 @@ def test_copies_of_photos_never_turn_a_failure_into_a_pass():
     copied = changed(result([1] * 12 + [0] * 8), photo_hashes=hashes)
     [check] = Gate(min_accuracy=0.5).check([copied]).checks
     assert not check.passed and f"accuracy {3 / 11:.4g} is below" in check.finding
+
+
+def layered(weights, seeds):
+    layers = [np.random.default_rng(seed).normal(size=512) for seed in seeds]
+    return changed(SOURCE, weights=weights * 64, sketch=sketch_of(layers))
+
+
+def test_a_set_made_for_the_baselines_backbone_passes_no_stranger():
+    source, kin, sibling = (layered(str(last), [0, 1, 2, last]) for last in (3, 4, 5))
+    stranger, another = layered("a", range(10, 14)), layered("b", range(20, 24))
+
+    def check(model, baseline, right=0):
+        return Gate().check(*(on_the_sources_set(source, one, 2, right) for one in (model, baseline)))
+
+    for model, baseline, right in ((stranger, kin, 0), (stranger, kin, 8), (sibling, kin, 0)):
+        with pytest.raises(InputError, match="with its backbone"):
+            check(model, baseline, right)
+    assert check(sibling, kin, 8) and check(kin, stranger, 8)
+    verdict = check(stranger, another)
+    assert verdict and "accuracy on the full edits is not compared" in verdict.checks[0].finding
+
+
+def test_a_result_of_the_source_clears_a_baseline_without_a_sketch_that_has_edits_to_lose(tmp_path):
+    source = sketched(SOURCE, "a")
+
+    def scored(model, right):
+        stored = on_set_for([source], result([1] * right + [0] * (50 - right), model=model), "f" * 50)
+        return [stored.under(Circumstances(stores=(tmp_path,)))]
+
+    with pytest.raises(InputError, match="Score tiny-0 on the set first"):
+        Gate().check(scored(FIRST, 7), scored(SECOND, 7))
+    [own] = scored(source, 0)
+    own.save(ResultStore(tmp_path).result_path(own.set, source, "fp32"))
+    assert Gate().check(scored(FIRST, 7), scored(SECOND, 7))
+    with pytest.raises(InputError, match="Use more photos, or compare PyTorch"):
+        Gate().check(scored(FIRST, 7), scored(SECOND, 4))
+
+
+def test_an_export_of_v1s_source_with_another_crop_is_no_baseline():
+    on_v1 = {one.model.name: one for one in COMMITTED.results() if one.set.name == "v1-resnet50"}
+    candidate = on_v1["transformers:google/vit-base-patch16-224"]
+    with pytest.raises(InputError, match="made for the baseline"):
+        Gate().check([candidate], [recropped(on_v1["resnet50.a1_in1k"])])
+    assert Gate().check([candidate], [on_v1["resnet50.tv_in1k"]])
+
+
+def test_a_baseline_without_a_score_does_not_drop_that_test():
+    ours = changed(result([1] * 12), weaker=dict.fromkeys(range(1, 5), result([0] * 12).edited))
+    with pytest.raises(InputError, match="Score it again on all five severities"):
+        Gate().check([ours], [result([1] * 12, model=SECOND)])
+
+
+def test_python_refuses_the_runs_that_the_command_does(small, workspace, tmp_path):
+    for row in small:
+        (folder := tmp_path / "train" / small.classes[row.label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(decode_png(row.original)).save(folder / f"{row.id.rpartition('/')[2]}.png")
+    options = ModelOptions(classes=tmp_path / "train", preprocess=tiny.PREPROCESSING.model_dump())
+    shutil.copytree(small.folder, workspace.set_folder("small"))
+    fine = score(tiny.classifier(), "small")
+    assert Gate(min_accuracy=0.1).check(fine)
+    for results, message in (
+        (score(tiny.network(), small, options=options), "the training folder"),
+        (score(load_classifier(tiny.network(), options), small), "the training folder"),
+        (score(tiny.classifier()), "Name each SET"),
+        (score(tiny.classifier(), small, severity=3), "never on severity 3"),
+    ):
+        for sides in ((results, None), (fine, results)):
+            with pytest.raises(InputError, match=message):
+                Gate(min_accuracy=0.1).check(*sides)

@@ -19,7 +19,7 @@ from torch import nn
 from apt_bench import Gate, InputError, ModelOptions, Scores, breaking_distance, load_classifier, make_set
 from apt_bench.benchmark.imageset import write_set
 from apt_bench.benchmark.manifest import Budget
-from apt_bench.evaluate.scoring import Evaluation, Request
+from apt_bench.evaluate.scoring import Evaluation, Request, score
 from apt_bench.generate.editing import Editor
 from apt_bench.photos.pixels import encode_png
 from apt_bench.photos.tensors import to_tensor
@@ -206,6 +206,13 @@ def test_a_set_that_was_made_with_a_partial_gradient_passes_no_gate(tmp_path, wo
     assert gate("plain")
     with pytest.raises(InputError, match="which it masks"):
         gate("no_grad")
+    with torch.inference_mode():
+        plain, masked = (
+            score(TwoBranches(kind), tmp_path / kind, options=OPTIONS) for kind in ("plain", "no_grad")
+        )
+    assert Gate(0.1).check(plain)
+    with pytest.raises(InputError, match="which it masks"):
+        Gate(0.1).check(masked)
 
 
 def test_a_branch_outside_pytorch_is_refused(photos):

@@ -98,6 +98,20 @@ def test_a_set_that_was_only_found_is_left_out(cli, tuned, factory, edits, works
     assert {result.set.name for result in workspace.store.results()} == {"unseen"}
 
 
+def test_bare_weights_do_not_get_other_preprocessing_than_a_tuned_folder(cli, factory, edits, tmp_path):
+    options = ["--preprocess", "std=0.4", "--epochs", 1, "--out", tmp_path / "own"]
+    assert cli("finetune", "--model", factory, "--images", edits.folder, *options).status == 0
+    torch.save(tiny.network().state_dict(), tmp_path / "old.pt")
+    unseen = set_of(tmp_path / "unseen", range(20, 28), edits)
+    command = ["eval", unseen.folder, "--model", factory, "--checkpoint", tmp_path / "own"]
+    command += ["--baseline", tmp_path / "old.pt", "--no-set-metrics"]
+    refused = cli(*command)
+    assert refused.status == 2 and "Give --baseline-preprocess" in refused.err
+    for flags in (["--baseline-preprocess", "-"], ["--preprocess", "std=0.4"]):
+        run = cli(*command, *flags)
+        assert "--baseline-preprocess" not in run.err and "old.pt" in run.out + run.err
+
+
 def test_a_second_round_inherits_the_record(tuned, edits, tmp_path):
     quick = {"recipe": "pgd", "params": {"steps": 1}, "distance": tiny.distance()}
     assert len(make_set(str(tuned), tiny.photo_folder(tmp_path / "seen", 2), **quick)) == 2

@@ -123,3 +123,18 @@ def rewritten(image_set, change=lambda index, row: {}, **settings):
 
 def read_csv(text):
     return list(csv.DictReader(io.StringIO(text)))
+
+
+def recropped(source):
+    """A result of `v1` as an export with another crop gives it: a fifth of its answers become right."""
+    rng = np.random.default_rng(0)
+
+    def moved(answers, others):
+        ranks = np.argsort(np.argsort(answers.confidences)) + rng.normal(0, 22, source.set.n)
+        confidences = np.sort(answers.confidences)[np.argsort(np.argsort(ranks))]
+        assert 0.8 < np.corrcoef(ranks, np.argsort(np.argsort(answers.confidences)))[0, 1] < 0.93
+        predictions = np.where(np.arange(source.set.n) % 5, answers.predictions, others)
+        return Answers(predictions=predictions.tolist(), confidences=confidences.tolist())
+
+    sides = {"clean": moved(source.clean, source.labels), "edited": moved(source.edited, source.labels)}
+    return source.model_copy(update={"model": model("export"), **sides})

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tiny
-from leaderboard.stores import model, put, put_on, read_csv, result, save, set_info, small_set
+from leaderboard.stores import model, put, put_on, read_csv, recropped, result, save, set_info, small_set
 from scipy.special import expit, logit
 
 from apt_bench.benchmark.imageset import write_set
@@ -95,6 +95,13 @@ def test_a_copy_of_a_source_of_v1_is_known_and_no_real_model_is_taken_for_one(st
     assert (found["my-res"], found["my-vgg"]) == ("copy of a source", "LPIPS family")
     assert list(found.values()).count(None) == 3
     assert tags(sets="v1-vit-b16")["my-res"] is None
+
+
+def test_an_export_of_a_source_of_v1_with_another_crop_is_known(store):
+    on_v1 = {one.model.name: one for one in COMMITTED.results() if one.set.name == "v1-resnet50"}
+    save(store, recropped(on_v1["resnet50.a1_in1k"]))
+    found = tags(sets="v1-resnet50")
+    assert found["export"] == "copy of a source" and list(found.values()).count(None) == 4
 
 
 def test_with_no_result_of_the_source_its_statuses_show_a_copy(workspace, store):

@@ -3,11 +3,20 @@
 import html
 import json
 from collections.abc import Sized
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, computed_field, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PrivateAttr,
+    computed_field,
+    model_validator,
+)
 
 from apt_bench.benchmark.manifest import ChecksummedRecord, SetInfo
 from apt_bench.benchmark.severity import FULL, SEVERITIES
@@ -48,6 +57,18 @@ class BreakingDistances(Record):
         return self
 
 
+@dataclass(frozen=True)
+class Circumstances:
+    """What a gate must know of the run that gave a result. It is neither stored nor compared."""
+
+    refusal: str | None = field(default=None, compare=False)
+    """Why no gate may rest on that run."""
+    masked: str | None = field(default=None, compare=False)
+    """Why a pass needs a fresh attack beside it."""
+    stores: tuple[Path, ...] = field(default=(), compare=False)
+    """Where results of the set's sources may lie."""
+
+
 class Result(ChecksummedRecord):
     """Every figure derives from these rows; see `Scores.of`. Format 1 has no field after `edited`."""
 
@@ -80,6 +101,7 @@ class Result(ChecksummedRecord):
     """From `eval --attack`, on the set made for the model."""
     spec: ModelSpec | None = None
     """How to load the model again. None for a module that was passed in Python."""
+    _circumstances: Circumstances = PrivateAttr(default=Circumstances())
 
     @model_validator(mode="after")
     def _one_entry_per_row(self) -> Self:
@@ -164,6 +186,15 @@ class Result(ChecksummedRecord):
         photos = self.photo_hashes or self.ids
         rows = {photos[i]: i for i, status in enumerate(self.statuses or "") if status == "f"}.values()
         return len(rows), sum(self.edited.predictions[index] != self.labels[index] for index in rows)
+
+    @property
+    def circumstances(self) -> Circumstances:
+        return self._circumstances
+
+    def under(self, circumstances: Circumstances) -> Self:
+        result = self.model_copy()
+        result._circumstances = circumstances
+        return result
 
     def at(self, severity: int) -> Answers | None:
         """None where that severity was not scored."""

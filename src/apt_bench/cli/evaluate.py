@@ -115,6 +115,15 @@ class GateFlags(OptionGroup):
             options[option] = None if value == NOT_GIVEN else value
         return model or architectures[0], ModelOptions(**options)
 
+    def assumes_same_preprocessing(self, models: list[tuple[str, "ModelOptions"]]) -> bool:
+        """Whether the baseline is bare weights beside a `finetune` folder, which brings its preprocessing."""
+        from apt_bench.models.from_folder import is_tuned_folder
+
+        baseline = self.baseline_model(models)
+        checkpoint = baseline and baseline[1].checkpoint
+        bare = bool(checkpoint) and not is_tuned_folder(checkpoint) and self.baseline_preprocess is None
+        return bare and any(is_tuned_folder(options.checkpoint or name) for name, options in models)
+
 
 @dataclass(frozen=True)
 class FreshSetFlags(AttackFlags):
@@ -182,10 +191,6 @@ def command(
         raise InputError("--no-set-metrics leaves out FID. Drop it, or drop --fid-weights.")
     if severity and rules.min_score is not None:
         raise InputError("--min-score needs all five severities. Drop --severity.")
-    if severity and severity < 5 and _given(rules):
-        raise InputError(
-            f"A gate is on the full edit or on the score, never on severity {severity}. Drop --severity."
-        )
     thresholds = [name for name in _given(rules) if not name.startswith("baseline")]
     if not attack:
         distance = [name for name in thresholds if name == "min_breaking_distance"]
@@ -211,6 +216,7 @@ def command(
         gate=rules.gate(),
         baseline_model=rules.baseline_model(paired),
         baseline_results=rules.stored_baseline(),
+        same_preprocessing=rules.assumes_same_preprocessing(paired),
         attack=attack,
     )
     measurer = SetMeasurer(

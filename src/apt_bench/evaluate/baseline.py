@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import mode
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from apt_bench.benchmark.manifest import SetInfo
 from apt_bench.benchmark.result import Result
 from apt_bench.benchmark.store import ResultStore, model_key
+from apt_bench.evaluate.aim import MADE_FOR_BASELINE, Aim, Nearness
 from apt_bench.evaluate.evidence import (
     LEAST_PHOTOS,
     Check,
@@ -19,11 +21,7 @@ from apt_bench.evaluate.evidence import (
     worst_case,
 )
 from apt_bench.metrics.scores import SIGNIFICANCE, Outcomes, distance_ratios, mcnemar, signed_rank
-from apt_bench.models.identity import ROUNDING_DRIFT, drift
 from apt_bench.runtime.errors import InputError
-
-COPY_AGREEMENT = 0.95
-"""The share of a set's statuses that an export of its source reproduces."""
 
 
 def compare(result: Result, baseline: Result) -> list[Check]:
@@ -34,10 +32,19 @@ def compare(result: Result, baseline: Result) -> list[Check]:
     baseline = baseline.model_copy(update={"set": flags})
     ours, theirs = Outcomes.of(result), Outcomes.of(baseline)
     own_sets = result.set.digest != baseline.set.digest or bool(result.breaking and baseline.breaking)
-    made_for = [] if own_sets else _made_for(result, ours, baseline, theirs)
-    attacked = baseline.is_source_or_copy or "the baseline" in made_for
+    unfair, caveat, attacked = None, "", baseline.is_source_or_copy
+    if not own_sets:
+        aim = Aim(result)
+        near_ours, near_theirs = aim.nearness(result), aim.nearness(baseline)
+        attacked = near_theirs > Nearness.NONE
+        unfair = aim.doubt(result, baseline)
+        if not unfair and ours.scores is not None and theirs.scores is None:
+            unfair = _NO_SCORE
+        if near_ours != near_theirs:
+            who = "this model" if near_ours > near_theirs else "the baseline"
+            kin = "kin of " if max(near_ours, near_theirs) == Nearness.BACKBONE else ""
+            caveat = f"; the set was made for {kin}{who} alone"
     near_chance = guessing(result, ours) or guessing(baseline, theirs)
-    caveat = f"; the set was made for {made_for[0]} alone" if len(made_for) == 1 else ""
     if result.model.weights == baseline.model.weights:
         same = is_same_model(result, baseline)
         twin = "; both are the same model" if same else "; both have the same weights"
@@ -62,11 +69,9 @@ def compare(result: Result, baseline: Result) -> list[Check]:
             f"{rivals:.4g} of {baseline.model.name} (photos lost: {(found < 0).sum()}, "
             f"gained: {(found > 0).sum()}, p = {p:.2g}{'' if rule == 'baseline_clean' else caveat}){twin}"
         )
-        doubt = None
-        if made_for == ["the baseline"]:
-            doubt = _MADE_FOR_BASELINE
-        elif rule != "baseline_clean" and not _is_worse(at_worst)[0]:
-            doubt = _MADE_FOR_BASELINE if "the baseline" in made_for else _NOTHING_TO_LOSE
+        doubt = unfair
+        if not doubt and rule != "baseline_clean" and not _is_worse(at_worst)[0]:
+            doubt = MADE_FOR_BASELINE if attacked and not own_sets else _NOTHING_TO_LOSE
         return [Check(result, rule, not worse, finding, near_chance or doubt or weak)]
 
     checks = test("baseline", "edited accuracy", lambda rows: rows.right)
@@ -78,7 +83,14 @@ def compare(result: Result, baseline: Result) -> list[Check]:
         scored = test("baseline_score", "score", lambda rows: rows.scores)
         checks += [check for check in scored if not (attacked and check.passed)]
     if any(not check.doubt for check in checks):
-        checks = [check for check in checks if not (check.passed and check.doubt)]
+        # The score can stand in for accuracy only because the set is not aimed at the baseline.
+        note = "; accuracy on the full edits is not compared, as it could not have been found worse"
+        note = note if checks[0].passed and checks[0].doubt else ""
+        checks = [
+            replace(check, finding=check.finding + note)
+            for check in checks
+            if not (check.passed and check.doubt)
+        ]
     # A baseline that the edits defeat, such as an export of the source model, lets a broken model match it.
     one_answer = theirs.labels == mode(theirs.labels.tolist())
     if attacked or not _is_worse(theirs.by_photo(one_answer) - theirs.by_photo(theirs.right))[0]:
@@ -86,9 +98,9 @@ def compare(result: Result, baseline: Result) -> list[Check]:
     return checks
 
 
-_MADE_FOR_BASELINE = (
-    "The set was made for the baseline, which therefore loses to almost any other model. Compare the two "
-    "with --attack, or on a set made for neither."
+_NO_SCORE = (
+    "The baseline was scored with --severity or by apt-bench 0.2, so the scores cannot be compared. Score "
+    "it again on all five severities, or give the gate --severity 5 to compare the full edits alone."
 )
 _NOTHING_TO_LOSE = (
     f"The test could not have failed: that takes {LEAST_PHOTOS} or more edited photos on which the baseline "
@@ -108,26 +120,6 @@ def is_same_model(result: Result, baseline: Result) -> bool:
     )
 
 
-def _made_for(result: Result, ours: Outcomes, baseline: Result, theirs: Outcomes) -> list[str]:
-    """Which of the two models their common set was made for."""
-    sides = ("this model", result, ours), ("the baseline", baseline, theirs)
-    made_for = [
-        who
-        for who, one, rows in sides
-        if one.is_source_or_copy or _is_export_of_a_source(one, rows, result.statuses)
-    ]
-    # Near copies of one source meet on equal terms, but the source itself loses to any of them.
-    exact = {source.weights for source in result.set.sources}
-    if made_for and baseline.model.weights in exact and result.model.weights not in exact:
-        return ["the baseline"]
-    # So does its fp16 copy, or its export, to a model that has moved further.
-    if len(made_for) == 2:
-        moved, rounded = (min(drift(one.model, s) for s in result.set.sources) for one in (result, baseline))
-        if rounded <= ROUNDING_DRIFT and moved > rounded:
-            return ["the baseline"]
-    return made_for
-
-
 def _is_worse(differences: NDArray[np.float64]) -> tuple[bool, float]:
     """With the two-sided p. On answers that are right or wrong, Wilcoxon's test is McNemar's."""
     lost, gained = int((differences < 0).sum()), int((differences > 0).sum())
@@ -136,19 +128,6 @@ def _is_worse(differences: NDArray[np.float64]) -> tuple[bool, float]:
     else:
         side, p = signed_rank(differences)
     return side < 0 and p < SIGNIFICANCE, p
-
-
-def _is_export_of_a_source(result: Result, rows: Outcomes, statuses: str | None) -> bool:
-    """Where weights cannot be compared, as for ONNX: whether it fails on the rows that the sources did."""
-    sources = result.set.sources
-    if not statuses or all(model.sketch for model in (result.model, *sources)):
-        return False
-    recorded = np.array(list(statuses))[~np.isin(result.ids, result.set.flagged)]
-    fooled = recorded == "f"
-    if rows.count(fooled) < LEAST_PHOTOS or rows.mean(~rows.right, fooled) < COPY_AGREEMENT:
-        return False
-    # The other statuses of a panel say nothing of any one source.
-    return len(sources) > 1 or rows.mean(rows.statuses.astype("U1") == recorded) >= COPY_AGREEMENT
 
 
 def _refuse_other_rows(result: Result, baseline: Result) -> None:

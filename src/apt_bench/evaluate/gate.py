@@ -6,6 +6,7 @@ A gate passes only on evidence. Where nothing fails but a rule could not have fa
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -62,13 +63,16 @@ class Gate:
     def check(self, results: Iterable[Result], baseline: Sequence[Result] | None = None) -> Verdict:
         """`baseline` must hold one result for each set of `results`, or its own set of the same photos.
 
-        Raises InputError where nothing fails but a rule could not have failed.
+        Raises InputError where `eval` would refuse, as when a rule could not have failed.
         """
         return self.verdict((one, None if baseline is None else match_for(one, baseline)) for one in results)
 
     def verdict(self, pairs: Iterable[tuple[Result, Result | None]]) -> Verdict:
         """Of results, each with the baseline's result that it is to be compared with."""
         pairs = list(pairs)
+        for one in filter(None, chain.from_iterable(pairs)):
+            if one.circumstances.refusal:
+                raise InputError(one.circumstances.refusal)
         checks = [
             check
             for result, baseline in pairs
@@ -89,7 +93,8 @@ class Gate:
                 )
             for check in checks:
                 # A model that has just been attacked does not owe its pass to old edits.
-                stale = None if check.result.model in measured else outdated(check.result)
+                stale = outdated(check.result) or check.result.circumstances.masked
+                stale = None if check.result.model in measured else stale
                 if doubt := missing_rows(check.result) or check.doubt or stale:
                     raise InputError(
                         f"The gate cannot pass {check.result.model.name} on {check.result.set.name}, "

@@ -9,7 +9,7 @@ from typing import Self
 from weakref import WeakKeyDictionary
 
 from apt_bench.benchmark.imageset import ImageSet
-from apt_bench.models.class_lists import ClassesSpec, is_folder, read_classes
+from apt_bench.models.class_lists import is_folder, read_classes
 from apt_bench.models.classifier import Classifier
 from apt_bench.models.seen import SeenPhotos
 from apt_bench.photos.classes import Classes
@@ -66,16 +66,16 @@ class TrainingFolder:
     """By class."""
 
     @classmethod
-    def named_by(cls, classes: ClassesSpec | None, classifier: Classifier) -> Self | None:
-        if not (isinstance(classes, str | Path) and is_folder(classes)):
+    def of(cls, classifier: Classifier) -> Self | None:
+        if not ((folder := classifier.class_folder) and is_folder(folder)):
             return None
-        name = Path(classes).absolute().name.lower()
+        name = folder.name.lower()
         if HELD_OUT_WORDS.search(name) and "train" not in name:
             return None
-        names = read_classes(classes)
+        names = read_classes(folder)
         # ImageNet's classes go by their synsets, whatever the folders are called.
         renamed = dict(zip(classifier.origin.outputs, names, strict=False))
-        return cls(Path(classes), renamed | dict(zip(names, names, strict=True)))
+        return cls(folder, renamed | dict(zip(names, names, strict=True)))
 
     def refuse_set(self, image_set: ImageSet) -> None:
         photos = (Photo(row.id, row.label, file=row.original) for row in image_set)

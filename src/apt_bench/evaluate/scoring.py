@@ -1,6 +1,7 @@
 """Scoring models on sets: `score` in Python, and the same `Evaluation` behind `apt-bench eval`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch import nn
 
 from apt_bench.benchmark.imageset import ImageSet
 from apt_bench.benchmark.manifest import SetInfo
-from apt_bench.benchmark.result import BreakingDistances, Result, SetReport
+from apt_bench.benchmark.result import BreakingDistances, Circumstances, Result, SetReport
 from apt_bench.benchmark.sets import SetSource, choose_sets
 from apt_bench.benchmark.severity import FULL, SEVERITIES, check_severity
 from apt_bench.benchmark.store import ResultStore, model_key
@@ -54,7 +55,9 @@ def score(
     `results` is a folder to store into in place of the workspace's.
     """
     models = [(model, options or ModelOptions())]
-    request = Request(Workspace.at(workspace), models, sets, severity, precision, fresh, results)
+    request = Request(
+        Workspace.at(workspace), models, sets, severity, precision, fresh, results, for_gate=True
+    )
     return Evaluation(request).run()
 
 
@@ -165,10 +168,12 @@ class Request:
     gate: Gate = Gate()  # noqa: RUF009 (frozen)
     baseline_model: tuple[Model, ModelOptions] | None = None
     baseline_results: Sequence[Path] = ()
+    same_preprocessing: bool = False
+    """Whether nothing says how the baseline's weights were trained, but that they are like the models'."""
     attack: bool = False
     """Whether each model will be given a set of its own before `Evaluation.run`."""
     for_gate: bool = False
-    """Whether the results are meant for a gate that the caller applies later."""
+    """Whether the results may meet a gate that the caller applies later."""
 
     @property
     def gated(self) -> bool:
@@ -181,16 +186,21 @@ class Evaluation:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.store = open_store(request.workspace, request.results)
+        self._stores = request.workspace.store.folder, self.store.folder
+        self._refusal: str | None = None
+        with self.gate_rule():
+            _refuse_for_gate(request)
         stored = {
             path: result for one in request.baseline_results for path, result in load_baseline(one).items()
         }
         self._stored_baseline = list(stored.values())
-        self.fixed_sets = _fixed_sets(request)
+        unnamed = request.sets is None and request.attack
+        self.fixed_sets = [] if unnamed else choose_sets(request.sets, request.workspace)
         self.training_folders: list[TrainingFolder] = []
         """Whose photos are no evidence for a gate."""
         self.scorers, self.baseline = self._load_models()
-        for folder in self.training_folders:
-            for image_set in self.fixed_sets:
+        with self.gate_rule():
+            for folder, image_set in product(self.training_folders, self.fixed_sets):
                 folder.refuse_set(image_set)
         if stored:
             self._check_stored_baseline(stored)
@@ -204,6 +214,16 @@ class Evaluation:
         self.left_out: dict[str, str] = {}
         """Why each roster model that has no result could not be scored."""
 
+    @contextmanager
+    def gate_rule(self) -> Iterator[None]:
+        """Holds a refusal that only a gate calls for. Without one, the results carry it to `Gate.check`."""
+        try:
+            yield
+        except InputError as error:
+            if self.request.gated:
+                raise
+            self._refusal = self._refusal or str(error)
+
     def run(self) -> list[Result]:
         """Scores every model, and applies the gate."""
         request = self.request
@@ -213,13 +233,13 @@ class Evaluation:
             for result, image_set in zip(scorer.run(self.store, cache, fresh), scorer.sets, strict=True):
                 if reason := outdated(result):
                     note(f"Warning: {reason}")
+                tested = (request.gated or request.for_gate) and not request.attack
+                masked = _masked_source(scorer.classifier, image_set) if tested else None
+                result = result.under(Circumstances(self._refusal, masked, self._stores))
                 self.add(result, image_set, self._rival(scorer, image_set, baseline))
         # If another worker stopped on the verdict, torchrun would end the first before that one has printed.
         if request.gated and worker_rank() == 0:
             self.checks = request.gate.verdict(zip(self.results, self.baselines, strict=True)).checks
-            if not request.attack and all(check.passed for check in self.checks):
-                for scorer, image_set in product(self.scorers, self.fixed_sets):
-                    _refuse_masked_source(scorer.classifier, image_set)
         return self.results
 
     def add(self, result: Result, image_set: ImageSet, baseline: Result | None = None) -> None:
@@ -233,7 +253,7 @@ class Evaluation:
         loaded: list[Classifier] = []
         for model, options in [*request.models, *filter(None, [request.baseline_model])]:
             loaded.append(_told_apart(load_classifier(model, options), loaded, request.gated))
-            folder = TrainingFolder.named_by(options.classes, loaded[-1])
+            folder = TrainingFolder.of(loaded[-1])
             if folder and (request.gated or request.for_gate) and folder not in self.training_folders:
                 self.training_folders.append(folder)
         models, rivals = loaded[: len(request.models)], loaded[len(request.models) :]
@@ -242,6 +262,13 @@ class Evaluation:
             scorer.add(self.fixed_sets, required=request.sets is not None)
         if not rivals:
             return scorers, None
+        steps = {one.identity.preprocessing for one in loaded}
+        if request.same_preprocessing and len(steps) > 1:
+            # A baseline on the wrong preprocessing is weakened, and loses to a worse model.
+            raise InputError(
+                f"The model brings other preprocessing than {rivals[0].name} would get. Give "
+                "--baseline-preprocess the one that the baseline was trained with, or - for its own."
+            )
         baseline = Scorer(rivals[0], request.precision, request.severity)
         baseline.add([image_set for scorer in scorers for image_set in scorer.sets])
         return scorers, baseline
@@ -284,15 +311,17 @@ def _same(first: ImageSet, second: ImageSet) -> bool:
     return first.manifest.identity == second.manifest.identity
 
 
-def _fixed_sets(request: Request) -> list[ImageSet]:
-    """A gate takes only those that are named, or its verdict would hang on what lies in the workspace."""
-    workspace = request.workspace
-    if request.sets is None and request.attack:
-        return []
-    if request.sets is None and request.gated:
+def _refuse_for_gate(request: Request) -> None:
+    if request.severity in SEVERITIES and request.severity != FULL:
+        raise InputError(
+            f"A gate is on the full edit or on the score, never on severity {request.severity}. "
+            "Drop --severity."
+        )
+    # Its verdict would hang on what lies in the workspace.
+    if request.sets is None and not request.attack:
+        workspace = request.workspace
         found = ", ".join(workspace.set_names()) or "none"
         raise InputError(f"Name each SET to gate on, or add --attack. Sets in {workspace.root}: {found}.")
-    return choose_sets(request.sets, workspace)
 
 
 def _told_apart(classifier: Classifier, earlier: Sequence[Classifier], gated: bool) -> Classifier:
@@ -331,13 +360,15 @@ def doubt_about(result: Result, image_set: ImageSet) -> str | None:
     )
 
 
-def _refuse_masked_source(classifier: Classifier, image_set: ImageSet) -> None:
+@torch.inference_mode(False)
+def _masked_source(classifier: Classifier, image_set: ImageSet) -> str | None:
     """A set that was made with a masked gradient lets its source pass."""
     info = image_set.manifest.info
     is_source = model_key(classifier.identity) in map(model_key, info.sources)
     photos = (Photo(row.id, row.label, file=row.original) for row in image_set)
     if is_source and not info.made_by_attack and masks_gradient(classifier, photos):
-        raise InputError(
-            f"The gate cannot pass {classifier.name} on {info.name}: the set may have been made with its "
-            "gradient, which it masks, and then it would only look robust. Use --attack."
+        return (
+            "The set may have been made with its gradient, which it masks, and then it would only look "
+            "robust. Use --attack."
         )
+    return None

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, ValidationError
-from scipy.stats import rankdata
 
+from apt_bench.benchmark.likeness import COPY_AGREEMENT
 from apt_bench.leaderboard.rows import BoardResult, SetAtHand
 from apt_bench.metrics.scores import ENOUGH_PHOTOS
 from apt_bench.models.identity import ModelIdentity, kinship
@@ -22,11 +21,6 @@ from apt_bench.runtime.records import Digest, Record, explain
 
 INDEPENDENCE_FILE = "independence.toml"
 
-COPY_CORRELATION = 0.95
-"""Of two models' confidences, by rank. No two models of `v1` exceed 0.73; an int8 copy gave 0.98."""
-COPY_AGREEMENT = 0.85
-"""On the originals. Among the wrong classes of an edit, rounding often picks another."""
-FEWEST_ROWS_FOR_A_COPY = 12
 STATUS_AGREEMENT = 0.98
 FEWEST_OF_A_STATUS = 3
 
@@ -95,7 +89,8 @@ class Relatives:
             for original in results
             if original.model.weights in watched
             for one in results
-            if answers_alike(one, original) and not self._told_apart(one, original)
+            if one.responses.copies(original.responses, self._both_sketched(one, original))
+            and not self._told_apart(one, original)
         }
 
     def verdict(self, result: BoardResult, at_hand: SetAtHand | None) -> Verdict:
@@ -149,10 +144,12 @@ class Relatives:
         """A set of format 1 has no sketch of its source, but a later result of that model has."""
         return kinship(self._sketched.get(a.weights, a), self._sketched.get(b.weights, b))
 
+    def _both_sketched(self, a: BoardResult, b: BoardResult) -> bool:
+        return {a.model.weights, b.model.weights} <= self._sketched.keys()
+
     def _told_apart(self, a: BoardResult, b: BoardResult) -> bool:
         """On an easy task unrelated models are sure of the same photos, but fail on other edits."""
-        sketched = {a.model.weights, b.model.weights} <= self._sketched.keys()
-        unrelated = sketched and not self._kinship(a.model, b.model)
+        unrelated = self._both_sketched(a, b) and not self._kinship(a.model, b.model)
         return unrelated and a.rows.mean(a.rows.right == b.rows.right) < COPY_AGREEMENT
 
     def _copies(self, model: ModelIdentity, original: ModelIdentity) -> bool:
@@ -176,28 +173,11 @@ class Relatives:
         return next((rule.reason for rule in covering), None)
 
 
-def answers_alike(a: BoardResult, b: BoardResult) -> bool:
-    """Whether two results on one set are so alike that the models must be near copies.
-
-    Equal predictions alone would not show it: with few classes, any two models that fail agree.
-    """
-    return a.rows.mean(a.predictions[0] == b.predictions[0]) >= COPY_AGREEMENT and all(
-        _rank_correlation(a.rows.by_photo(ours), b.rows.by_photo(theirs)) >= COPY_CORRELATION
-        for ours, theirs in ((a.clean_confidences, b.clean_confidences), (a.confidences, b.confidences))
-    )
-
-
 def near_chance(result: BoardResult) -> Unranked | None:
     if not result.rows.near_chance:
         return None
     accuracy = result.scores.clean_accuracy.value
     return Unranked("near chance", f"it is right on {accuracy:.1%} of the originals, which is near chance")
-
-
-def _rank_correlation(a: NDArray[np.float64], b: NDArray[np.float64]) -> float:
-    if min(len(set(a)), len(set(b))) < FEWEST_ROWS_FOR_A_COPY:
-        return 0.0
-    return float(np.corrcoef(rankdata(a), rankdata(b))[0, 1])
 
 
 def _reproduces_statuses(result: BoardResult, at_hand: SetAtHand) -> bool:

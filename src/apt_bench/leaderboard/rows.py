@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from apt_bench.benchmark.imageset import ImageSet
+from apt_bench.benchmark.likeness import Responses
 from apt_bench.benchmark.manifest import Manifest, SetInfo
 from apt_bench.benchmark.result import Result
 from apt_bench.benchmark.selection import column_values
@@ -46,6 +47,7 @@ class BoardResult:
     clean_confidences: NDArray[np.float64]
     confidences: NDArray[np.float64]
     """Of the true class, on the full edits."""
+    responses: Responses
     breaking_search: tuple[str, float] | None
     """The recipe and the budget of its breaking distances."""
 
@@ -66,6 +68,7 @@ class BoardResult:
             predictions={k: np.array(one.predictions, np.int32)[positions] for k, one in answers.items()},
             clean_confidences=np.array(result.clean.confidences)[positions],
             confidences=np.array(result.edited.confidences)[positions],
+            responses=Responses.of(result),
             breaking_search=(search.recipe_name, search.budget) if (search := result.breaking) else None,
         )
 

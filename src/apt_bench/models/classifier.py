@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -58,6 +59,8 @@ class Classifier:
     origin: Origin = field(default_factory=Origin)
     trained_on: SeenPhotos = field(default_factory=SeenPhotos)
     """Empty unless `finetune` made the weights."""
+    class_folder: Path | None = None
+    """The folder whose subfolders were given as its classes."""
     user_code: bool = False
     """Whether it runs a factory or a module, of whose behaviour the identity may miss a part."""
     spec: ModelSpec | None = None

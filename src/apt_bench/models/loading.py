@@ -76,7 +76,9 @@ def load_classifier(
         loaded = _load_with_folders(model, declared)
         classifier = _assemble(loaded, declared, options.name)
         seen = from_folder.trained_on(model, loaded.file or declared.checkpoint, classifier)
-        return replace(classifier, trained_on=seen, spec=_spec(model, declared, options.name, loaded.local))
+        folder = Path(str(options.classes)).expanduser().absolute() if declared.classes_from_folder else None
+        spec = _spec(model, declared, options.name, loaded.local)
+        return replace(classifier, trained_on=seen, class_folder=folder, spec=spec)
 
 
 def _spec(
