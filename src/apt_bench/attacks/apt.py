@@ -92,7 +92,7 @@ class AptConfig(PivotConfig):
     locality_radius: NonNegativeFloat
     realism: NonNegativeFloat
 
-    def build(self, context: Context) -> "Apt":
+    def build(self, context: Context) -> Apt:
         if self.tune == "bias-map" and self.family != "vae":
             raise InputError(
                 f"Only the family vae has a bias map. For {self.family}, start from --recipe apt-weights."

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import BeforeValidator, JsonValue
@@ -30,7 +30,7 @@ FILE_KEYS = ("generator", "discriminator", "tail")
 def _fraction(value: object) -> object:
     try:
         return float(Fraction(value.replace(" ", ""))) if isinstance(value, str) else value
-    except (ValueError, ArithmeticError):
+    except ValueError, ArithmeticError:
         raise ValueError(f"{value!r} is not a number or a fraction such as 4/255") from None
 
 
@@ -45,7 +45,7 @@ class Config(Record):
     kind: ClassVar[Kind] = "edits"
 
     @abstractmethod
-    def build(self, context: "Context") -> "Attack[Any]":
+    def build(self, context: Context) -> Attack[Any]:
         """Loads whatever networks the attack needs."""
 
     def precision_on(self, device: torch.device) -> Precision:
@@ -56,11 +56,8 @@ class Config(Record):
         return None
 
 
-ConfigT = TypeVar("ConfigT", bound=Config, covariant=True)
-
-
 @dataclass(frozen=True, eq=False)
-class Attack(ABC, Generic[ConfigT]):
+class Attack[ConfigT: Config](ABC):
     """It never judges its own success: the run does, on the stored pixels."""
 
     config: ConfigT
@@ -89,7 +86,7 @@ class Attack(ABC, Generic[ConfigT]):
         """Whether its edits stop just past the boundary, and so test no other model."""
         return False
 
-    def check(self, sources: Sources) -> None:
+    def check(self, sources: Sources) -> None:  # noqa: B027 (most attacks work on any)
         """Raises `InputError` for classifiers that this attack cannot work on."""
 
     def originals(self, photos: PhotoSource, seed: int) -> PhotoSource:

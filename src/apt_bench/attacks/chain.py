@@ -18,7 +18,7 @@ class ChainConfig(Config):
     stages: dict[str, SerializeAsAny[Config]]
     """By name, in the order in which they run."""
 
-    def build(self, context: Context) -> "Chain":
+    def build(self, context: Context) -> Chain:
         stages = [context.build(*stage) for stage in self.stages.items()]
         networks = {
             f"{stage.name}.{role}": network

@@ -19,7 +19,7 @@ class LatentPgdConfig(PivotConfig):
     steps: NonNegativeInt
     step_share: PositiveFloat
 
-    def build(self, context: Context) -> "LatentPgd":
+    def build(self, context: Context) -> LatentPgd:
         return LatentPgd(self, **self.parts(context))
 
 

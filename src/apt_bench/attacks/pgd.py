@@ -40,7 +40,7 @@ class PgdConfig(Config):
     steps: NonNegativeInt
     step_share: PositiveFloat
 
-    def build(self, context: Context) -> "Pgd":
+    def build(self, context: Context) -> Pgd:
         return Pgd(self)
 
 

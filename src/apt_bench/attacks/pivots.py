@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from pydantic import (
@@ -43,9 +43,6 @@ class PivotConfig(Config):
         return {"generator": generator, "networks": {"generator": generator.network}, "pivot_cache": cache}
 
 
-PivotConfigT = TypeVar("PivotConfigT", bound=PivotConfig, covariant=True)
-
-
 @dataclass(frozen=True)
 class PivotCache:
     folder: Path
@@ -69,7 +66,7 @@ class PivotCache:
 
 
 @dataclass(frozen=True, eq=False)
-class PivotAttack(Attack[PivotConfigT]):
+class PivotAttack[PivotConfigT: PivotConfig](Attack[PivotConfigT]):
     """An attack that starts from a generator's reconstruction of the photo."""
 
     generator: Generator

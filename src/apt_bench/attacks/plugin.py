@@ -42,7 +42,7 @@ class PluginConfig(Config):
     function: Callable[..., object] = Field(exclude=True, repr=False)
     """With its arguments bound."""
 
-    def build(self, context: Context) -> "PluginAttack":
+    def build(self, context: Context) -> PluginAttack:
         return PluginAttack(self)
 
 

@@ -18,7 +18,7 @@ from apt_bench.attacks.pivots import PivotAttack, PivotConfig
 class ReconstructConfig(PivotConfig):
     detail: float = Field(ge=0, le=1)
 
-    def build(self, context: Context) -> "Reconstruct":
+    def build(self, context: Context) -> Reconstruct:
         return Reconstruct(self, **self.parts(context))
 
 

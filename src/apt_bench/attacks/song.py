@@ -51,7 +51,7 @@ class SongConfig(Config):
     keep_class: NonNegativeFloat
     kind: ClassVar[Kind] = "samples"
 
-    def build(self, context: Context) -> "Song":
+    def build(self, context: Context) -> Song:
         generator = context.generators.gan(self.generator)
         auxiliary = for_classes(load_classifier(self.auxiliary), context.classes)
         networks = {

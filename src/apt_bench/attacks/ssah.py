@@ -42,7 +42,7 @@ class SsahConfig(Config):
     margin: float = Field(ge=0, lt=1)
     low_frequency: NonNegativeFloat
 
-    def build(self, context: Context) -> "Ssah":
+    def build(self, context: Context) -> Ssah:
         # Only their features count, so the bundled photos serve a model of any classes.
         photos = [photo.read() for photo in open_photos(None, imagenet_classes())]
         # Digested on the CPU, since a GPU rounds the division by 255 differently.

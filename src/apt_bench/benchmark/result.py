@@ -216,7 +216,7 @@ class Result(ChecksummedRecord):
     def _summary(self) -> dict[str, str]:
         columns = {"clean": self.clean} | {f"severity {k}": self.at(k) for k in SEVERITIES}
         return {
-            title: f"{sum(map(int.__eq__, answers.predictions, self.labels))}/{self.set.n}"
+            title: f"{sum(map(int.__eq__, answers.predictions, self.labels, strict=True))}/{self.set.n}"
             for title, answers in columns.items()
             if answers
         }

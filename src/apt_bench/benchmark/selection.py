@@ -47,7 +47,7 @@ def column_values(image_set: ImageSet, *columns: str) -> Iterator[dict[str, Any]
         try:
             with pq.ParquetFile(image_set.folder / shard.path) as file:
                 yield from file.read(list(columns)).to_pylist()
-        except (pa.ArrowInvalid, FileNotFoundError):
+        except pa.ArrowInvalid, FileNotFoundError:
             raise InputError(
                 f"{image_set.folder / shard.path} is missing or damaged. Download or generate the set again."
             ) from None

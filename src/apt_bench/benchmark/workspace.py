@@ -21,7 +21,7 @@ class Workspace:
     """Whether the caller chose it, and so expects to find their own sets there."""
 
     @classmethod
-    def at(cls, root: "Self | str | Path | None" = None) -> Self:
+    def at(cls, root: Self | str | Path | None = None) -> Self:
         if not isinstance(root, str | Path | None):
             return root
         folder = root or os.environ.get("APT_BENCH_WORKSPACE") or "apt-runs"

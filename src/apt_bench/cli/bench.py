@@ -74,7 +74,7 @@ def _peak_memory() -> str:
     return f"; peak host memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9:.1f} GB"
 
 
-def _model(architecture: str, random_weights: bool) -> "Classifier":
+def _model(architecture: str, random_weights: bool) -> Classifier:
     import timm
 
     from apt_bench.models.loading import ModelOptions, load_classifier

@@ -58,7 +58,7 @@ class GateFlags(OptionGroup):
         str | None, typer.Option(metavar="SPEC", help="--preprocess for a baseline model, or - for its own.")
     ] = None
 
-    def gate(self) -> "Gate":
+    def gate(self) -> Gate:
         from apt_bench.evaluate.gate import Gate
 
         return Gate(self.min_accuracy, self.max_success_rate, self.min_score, self.min_breaking_distance)
@@ -76,7 +76,7 @@ class GateFlags(OptionGroup):
             raise InputError("--baseline takes one model, or else stored results only.")
         return []
 
-    def baseline_model(self, models: list[tuple[str, "ModelOptions"]]) -> tuple[str, "ModelOptions"] | None:
+    def baseline_model(self, models: list[tuple[str, ModelOptions]]) -> tuple[str, ModelOptions] | None:
         """It takes the models' classes and preprocessing where one more --model would."""
         from apt_bench.models.loading import ModelOptions
 
@@ -115,7 +115,7 @@ class GateFlags(OptionGroup):
             options[option] = None if value == NOT_GIVEN else value
         return model or architectures[0], ModelOptions(**options)
 
-    def assumes_same_preprocessing(self, models: list[tuple[str, "ModelOptions"]]) -> bool:
+    def assumes_same_preprocessing(self, models: list[tuple[str, ModelOptions]]) -> bool:
         """Whether the baseline is bare weights beside a `finetune` folder, which brings its preprocessing."""
         from apt_bench.models.from_folder import is_tuned_folder
 
@@ -277,7 +277,7 @@ def _release_command(models: ModelFlags, roster: bool) -> list[str]:
     ]
 
 
-def _placements(results: Sequence["Result"]) -> list[str]:
+def _placements(results: Sequence[Result]) -> list[str]:
     """Where each model would rank, if its sets are on the released board."""
     from apt_bench.leaderboard.api import placement
 

@@ -119,5 +119,5 @@ def _given(**values: object) -> dict[str, Any]:
 def _radius(text: str) -> float:
     try:
         return float(Fraction(text))
-    except (ValueError, ZeroDivisionError, OverflowError):
+    except ValueError, ZeroDivisionError, OverflowError:
         raise InputError(f"--pgd takes a radius for pixels in [0, 1], such as 4/255, not {text!r}.") from None

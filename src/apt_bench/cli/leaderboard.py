@@ -140,7 +140,7 @@ def _check(results: Path | None, released: bool, root: Path | None, models: Sequ
     typer.echo(terminal_text(checked + again * bool(models)))
 
 
-def _rescored_faults(results: Sequence["Result"], workspace: "Workspace", rows: int) -> Iterator[str]:
+def _rescored_faults(results: Sequence[Result], workspace: Workspace, rows: int) -> Iterator[str]:
     from apt_bench.benchmark.sets import choose_sets
     from apt_bench.cli.show import load_published
     from apt_bench.leaderboard.check import rescore
@@ -163,7 +163,7 @@ def _rescored_faults(results: Sequence["Result"], workspace: "Workspace", rows: 
         yield from (f"{where}: {fault}." for fault in faults)
 
 
-def _probabilities(model: "Classifier", images: Sequence["Pixels"]) -> "NDArray[np.float64]":
+def _probabilities(model: Classifier, images: Sequence[Pixels]) -> NDArray[np.float64]:
     import torch
 
     return model.score(torch.stack([*map(model.prepare, images)])).double().softmax(1).numpy()

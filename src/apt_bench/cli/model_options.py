@@ -89,13 +89,13 @@ class ModelFlags(OptionGroup):
     preprocess: Preprocesses = None
     name: Names = None
 
-    def paired(self, default: str | None = None) -> list[tuple[str, "ModelOptions"]]:
+    def paired(self, default: str | None = None) -> list[tuple[str, ModelOptions]]:
         """Each model with its options, for `load_classifier`. `default` stands for a missing --model."""
         columns = {option: values for option, values in vars(self).items() if option != "model"}
         return paired_models(self.model or ([default] if default else []), **columns)
 
 
-def paired_models(models: list[str], **columns: list[str] | None) -> list[tuple[str, "ModelOptions"]]:
+def paired_models(models: list[str], **columns: list[str] | None) -> list[tuple[str, ModelOptions]]:
     """The nth value of each option goes to the nth model, unless one value can only be meant for all."""
     given = {option: values for option, values in columns.items() if values}
     checkpoints = given.get("checkpoint", [])

@@ -211,7 +211,7 @@ def command(
             note(f"Wrote {picture}")
 
 
-def _read_like(photos: PhotoFlags, other: PhotoFlags) -> "PhotoOptions":
+def _read_like(photos: PhotoFlags, other: PhotoFlags) -> PhotoOptions:
     """A second table of labels, or another split of the same dataset, has the layout of the first."""
     if other.labels:
         other = replace(other, label_base=photos.label_base)

@@ -72,7 +72,7 @@ class PhotoFlags(OptionGroup):
     file_column: FileColumnOption = None
     label_column: LabelColumnOption = None
 
-    def options(self, seed: int = 0) -> "PhotoOptions":
+    def options(self, seed: int = 0) -> PhotoOptions:
         from apt_bench.photos.source import PhotoOptions
 
         return PhotoOptions(seed=seed, **{key: value for key, value in vars(self).items() if key != "images"})

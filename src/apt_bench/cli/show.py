@@ -102,7 +102,7 @@ def command(
         note("Add --why for the accuracy under the edits' colour, light and texture alone.")
 
 
-def load_published(wanted: "ModelIdentity", spec: "ModelSpec | None") -> "Classifier | None":
+def load_published(wanted: ModelIdentity, spec: ModelSpec | None) -> Classifier | None:
     """The model that a result or a manifest describes, if a library has those very weights. Runs no file."""
     from apt_bench.benchmark.store import model_key
     from apt_bench.leaderboard.check import is_published
@@ -121,7 +121,7 @@ def load_published(wanted: "ModelIdentity", spec: "ModelSpec | None") -> "Classi
     return None
 
 
-def _one_set(source: str, workspace: "Workspace") -> "ImageSet":
+def _one_set(source: str, workspace: Workspace) -> ImageSet:
     from apt_bench.benchmark.sets import choose_sets, set_infos
 
     if len(infos := set_infos(source, workspace)) > 1:
@@ -129,9 +129,7 @@ def _one_set(source: str, workspace: "Workspace") -> "ImageSet":
     return choose_sets(source, workspace)[0]
 
 
-def _named_models(
-    flags: ModelFlags, image_set: "ImageSet", workspace: "Workspace", load: bool
-) -> list[Shown]:
+def _named_models(flags: ModelFlags, image_set: ImageSet, workspace: Workspace, load: bool) -> list[Shown]:
     """A name alone finds a stored result, without torch, unless the model is to be loaded."""
     from apt_bench.leaderboard.show import stored_result
 
@@ -158,7 +156,7 @@ def _named_models(
     return [shown(name, options) for name, options in flags.paired()] if flags.model else []
 
 
-def _source_model(image_set: "ImageSet", workspace: "Workspace") -> Shown:
+def _source_model(image_set: ImageSet, workspace: Workspace) -> Shown:
     from apt_bench.leaderboard.show import stored_result
 
     if result := stored_result(image_set, workspace):
@@ -173,13 +171,13 @@ def _source_model(image_set: "ImageSet", workspace: "Workspace") -> Shown:
     )
 
 
-def _scored(classifier: "Classifier", image_set: "ImageSet", workspace: "Workspace") -> Shown:
+def _scored(classifier: Classifier, image_set: ImageSet, workspace: Workspace) -> Shown:
     from apt_bench.evaluate.scoring import score
 
     return score(classifier, image_set, workspace=workspace)[0], classifier
 
 
-def _for_set(result: "Result", loaded: "Classifier | None", image_set: "ImageSet") -> "Classifier":
+def _for_set(result: Result, loaded: Classifier | None, image_set: ImageSet) -> Classifier:
     from apt_bench.models.matching import for_classes
 
     if not (classifier := loaded or load_published(result.model, result.spec)):

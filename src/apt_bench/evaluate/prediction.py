@@ -279,7 +279,7 @@ class Job:
     def _stored(self) -> Result | None:
         try:
             stored = Result.load_unedited(self.path)
-        except (FileNotFoundError, InputError):
+        except FileNotFoundError, InputError:
             return None
         info = self.image_set.manifest.info
         wanted = self.classifier.identity, self.classifier.precision, info.digest, info.n

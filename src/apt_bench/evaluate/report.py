@@ -114,11 +114,11 @@ class SetMeasurer:
         return load_clip()
 
     @cached_property
-    def _standard_inception(self) -> "Inception":
+    def _standard_inception(self) -> Inception:
         return self._given or _inception_class().published()
 
     @cached_property
-    def _timm_inception(self) -> "Inception":
+    def _timm_inception(self) -> Inception:
         return _inception_class().from_timm()
 
     def _with_clip(self, report: SetReport, image_set: ImageSet) -> SetReport:
@@ -192,7 +192,7 @@ def _released_report(info: SetInfo) -> SetReport | None:
     return next((report for report in reports if report and report.describes(info)), None)
 
 
-def _inception_class() -> type["Inception"]:
+def _inception_class() -> type[Inception]:
     """Most runs need no FID, and importing torch-fidelity takes time."""
     from apt_bench.metrics.fid import Inception
 

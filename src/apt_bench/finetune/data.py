@@ -219,7 +219,7 @@ class Mixture:
         )
         if self.options.augment:
             seeds = (seed_for(self.options.seed, "augment", epoch, index) for index in indices.tolist())
-            images = tuple(map(augmented, images, seeds))
+            images = tuple(map(augmented, images, seeds, strict=True))
         return to_tensor(images, torch.device("cpu")), torch.tensor(labels)
 
 

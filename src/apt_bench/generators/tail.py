@@ -46,7 +46,7 @@ class Tail(nn.Sequential):
                 with torch.device("meta"):
                     tail = cls(state["0.weight"].shape[1], file.metadata()["teacher"])
             tail.load_state_dict(state, assign=True)
-        except (OSError, SafetensorError, KeyError, TypeError, RuntimeError):
+        except OSError, SafetensorError, KeyError, TypeError, RuntimeError:
             raise InputError(f"{path} is not a tail that `apt-bench distil` wrote.") from None
         tail.digest = weights_digest(state.values())
         return tail.requires_grad_(False)

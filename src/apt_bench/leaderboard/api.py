@@ -88,7 +88,7 @@ class Leaderboard:
     def attacks(self) -> list[AttackComparison]:
         return attack_comparisons(self.board, self.distance)
 
-    def frame(self, table: Kind = "ranking") -> "pd.DataFrame":
+    def frame(self, table: Kind = "ranking") -> pd.DataFrame:
         """One kind of table, as unrounded fractions of 1."""
         import pandas as pd  # slow to import
 
@@ -132,7 +132,7 @@ class Leaderboard:
         write_atomically(path, self.render(format, table, options).encode())
         return path
 
-    def plot(self, table: Kind = "ranking") -> "Figure":
+    def plot(self, table: Kind = "ranking") -> Figure:
         """Of the first ranking or transfer matrix, or of the attacks."""
         require_one_of(("ranking", "transfer", "attacks"), table, "plot")
         if table == "attacks":

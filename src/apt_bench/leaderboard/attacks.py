@@ -181,7 +181,7 @@ class AttackComparison:
             for row in self.rows
         ]
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         return plot_attacks([self])
 
     def _successes(self, row: AttackRow) -> dict[str, Estimate | None]:
@@ -239,7 +239,7 @@ def attack_comparisons(board: Board, distance: float | None = None) -> list[Atta
     return found
 
 
-def plot_attacks(comparisons: Sequence[AttackComparison]) -> "Figure":
+def plot_attacks(comparisons: Sequence[AttackComparison]) -> Figure:
     """Success against distance. A curve ends where most of the attack's edits are at full strength."""
     figure = new_plot(7, 3.2 * len(comparisons))
     for comparison, part in zip(

@@ -25,7 +25,7 @@ def severity_curve(standing: Standing) -> list[float]:
     return [one.value for one in (scores.clean_accuracy, *scores.severities) if one]
 
 
-def plot_ranking(ranking: Ranking) -> "Figure":
+def plot_ranking(ranking: Ranking) -> Figure:
     """A bar for each model, and where it ranks by score, the ranked models' severity curves."""
     shown = [(one, one.scores, one.figure) for one in ranking.standings if one.scores and one.figure]
     curves = ranking.by_score and bool(ranking.ranked)
@@ -59,7 +59,7 @@ def plot_ranking(ranking: Ranking) -> "Figure":
     return figure
 
 
-def plot_transfer(table: Table) -> "Figure":
+def plot_transfer(table: Table) -> Figure:
     rates = np.array([[cell.value for cell in row[1:]] for row in table.rows], float)
     figure = new_plot(4.5 + 0.9 * rates.shape[1], 1.4 + 0.27 * len(rates))
     axes = figure.subplots()
@@ -74,7 +74,7 @@ def plot_transfer(table: Table) -> "Figure":
     return figure
 
 
-def _curves(axes: "Axes", standings: list[Standing]) -> None:
+def _curves(axes: Axes, standings: list[Standing]) -> None:
     for index, one in enumerate(standings):
         style = LINE_STYLES[index // 10 % len(LINE_STYLES)]
         axes.plot(100 * np.array(severity_curve(one)), f"{style}C{index % 10}", label=plot_text(one.label))

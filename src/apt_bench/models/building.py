@@ -97,7 +97,7 @@ def failures_explained(doing: str) -> Iterator[None]:
     try:
         with redirect_stdout(sys.stderr):
             yield
-    except (InputError, EnvironmentFailure, MemoryError, torch.OutOfMemoryError):
+    except InputError, EnvironmentFailure, MemoryError, torch.OutOfMemoryError:
         raise
     except Exception as error:
         causes = list(_causes(error))

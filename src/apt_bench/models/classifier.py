@@ -154,7 +154,7 @@ def copy_network(module: nn.Module) -> nn.Module:
         for key in vars(layer).keys() - {"_modules", "_parameters", "_buffers"}:
             try:
                 copy.deepcopy(value := vars(layer)[key], dict(layers))
-            except (TypeError, RuntimeError):
+            except TypeError, RuntimeError:
                 shared[id(value)] = value
     return copy.deepcopy(module, shared)
 

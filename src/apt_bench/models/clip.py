@@ -185,7 +185,7 @@ def name_embeddings(clip: TextEncoder, names: Sequence[str]) -> Tensor:
     path = user_cache() / "prompts" / f"{key}.safetensors"
     try:
         embeddings = safetensors.torch.load(path.read_bytes())["embeddings"]
-    except (OSError, SafetensorError):
+    except OSError, SafetensorError:
         encoded = clip.embed_prompts(prompts).unflatten(0, (len(distinct), -1))
         embeddings = F.normalize(encoded.mean(1), dim=-1)
         with contextlib.suppress(OSError):  # a read-only cache only costs time
@@ -227,7 +227,7 @@ class ZeroShot(nn.Module):
         embeddings = name_embeddings(clip, _distinct_names(classes))
         self.register_buffer("prompts", embeddings * clip.model.logit_scale.exp())
 
-    def prompted(self, classes: Classes) -> "ZeroShot":
+    def prompted(self, classes: Classes) -> ZeroShot:
         return ZeroShot(self.clip, self.visual, classes)
 
     def forward(self, images: Tensor) -> Tensor:

@@ -153,7 +153,7 @@ def source_digests(files: Iterable[Path]) -> list[str]:
 def _imported_files(file: Path) -> Iterator[Path]:
     try:
         tree = ast.parse(file.read_bytes())
-    except (SyntaxError, ValueError):
+    except SyntaxError, ValueError:
         return
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -171,7 +171,7 @@ def _module_files(name: str, folder: Path | None = None) -> Iterator[Path]:
     for part in name.split("."):
         try:
             spec = PathFinder.find_spec(part, path) if path else importlib.util.find_spec(part)
-        except (ImportError, ValueError):
+        except ImportError, ValueError:
             return
         if spec is None or (spec.origin and not is_users_file(spec.origin)):
             return

@@ -5,7 +5,7 @@ import runpy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,20 +21,22 @@ from apt_bench.models.preprocessing import Steps, note_assumed, parse_steps
 from apt_bench.runtime.errors import InputError, did_you_mean
 from apt_bench.runtime.files import text_digest
 
-Output = TypeVar("Output")
-
 
 def names_function(source: str) -> bool:
     return bool(re.search(r"\.py:\w+$", source))
 
 
-def use_function(target: str, use: Callable[[Callable[..., object]], Output]) -> tuple[Output, list[str]]:
+def use_function[Output](
+    target: str, use: Callable[[Callable[..., object]], Output]
+) -> tuple[Output, list[str]]:
     """What `use` makes of `file.py:function`, and the digests of the user's files that it runs."""
     output, digests, _ = _run(target, use)
     return output, digests
 
 
-def _run(target: str, use: Callable[[Callable[..., object]], Output]) -> tuple[Output, list[str], OwnImports]:
+def _run[Output](
+    target: str, use: Callable[[Callable[..., object]], Output]
+) -> tuple[Output, list[str], OwnImports]:
     file, _, function = target.rpartition(":")
     path = Path(file).expanduser()
     if not path.is_file():

@@ -25,7 +25,7 @@ def _per_channel(value: Any) -> Any:
     if isinstance(value, str):
         try:
             value = [_quotient(*number.split("/", 1)) for number in re.split(r"[,\s]+", value.strip("()[] "))]
-        except (ValueError, ArithmeticError):
+        except ValueError, ArithmeticError:
             raise ValueError("expected one number or three") from None
     if isinstance(value, int | float):
         value = [value]
@@ -66,7 +66,7 @@ class Steps(Record):
                 f"The form is {EXAMPLE}, with mean and std for pixels in [0, 1]."
             ) from None
 
-    def over(self, base: "Steps") -> "Steps":
+    def over(self, base: Steps) -> Steps:
         """These steps, and `base` where they are silent. A new size keeps the crop fraction."""
         values = base.model_dump(exclude_none=True)
         if self.crop or self.resize:

@@ -97,7 +97,7 @@ def _tile(row: Row, result: Result, position: int, names: Sequence[str]) -> Tile
     )
 
 
-def draw_plot(groups: Sequence[ReportRows], across: Mapping[str, str]) -> "Figure":
+def draw_plot(groups: Sequence[ReportRows], across: Mapping[str, str]) -> Figure:
     """A line of panes for each group: success against each column that `across` gives an axis label."""
     figure = new_plot(5 * len(across), 4.4 * len(groups))
     grid = figure.subplots(len(groups), len(across), sharey=True, squeeze=False)
@@ -114,7 +114,7 @@ def draw_plot(groups: Sequence[ReportRows], across: Mapping[str, str]) -> "Figur
     return figure
 
 
-def _curves(axes: "Axes", rows: ReportRows, across: str) -> None:
+def _curves(axes: Axes, rows: ReportRows, across: str) -> None:
     placed = {name: x for name, row in rows.items() if (x := row[across].value) is not None}
     models = [column for column, one in next(iter(rows.values())).items() if one.metric == "success_rate"]
     for index, model in enumerate(models):

@@ -139,7 +139,7 @@ class Runner:
     def _for_each_source(self, variant: Variant) -> list[Edits]:
         try:
             sets = [self.make(variant, source) for source in self.sources]
-        except (InputError, EnvironmentFailure):
+        except InputError, EnvironmentFailure:
             if not (variant := self._checked(variant)).blank:
                 raise
             sets = [None] * len(self.sources)

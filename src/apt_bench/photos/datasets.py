@@ -48,7 +48,7 @@ class Columns:
     @classmethod
     def of(
         cls, schema: pa.Schema, card_names: Mapping[str, Sequence[str]], options: PhotoOptions, place: str
-    ) -> "Columns":
+    ) -> Columns:
         names = _class_names(schema) | dict(card_names)
         pictures = [column.name for column in schema if _holds_bytes(column.type)]
         scalars = [column.name for column in schema if not pa.types.is_nested(column.type)]
@@ -187,7 +187,7 @@ class DataFile:
 class LoadedDataset:
     """A `datasets.Dataset`, read as it is stored: without its transform, and without decoding."""
 
-    dataset: "datasets.Dataset"
+    dataset: datasets.Dataset
     path: str
     folder: Path
 
@@ -345,9 +345,9 @@ class Index:
     """Each file, with its first row and the row after its last."""
     texts: dict[str, int] = field(default_factory=dict)
     """A code for each distinct label."""
-    codes: "array[int]" = field(default_factory=lambda: array("i"))
+    codes: array[int] = field(default_factory=lambda: array("i"))
     """-1 for a row with no label."""
-    random_keys: "array[int]" = field(default_factory=lambda: array("q"))
+    random_keys: array[int] = field(default_factory=lambda: array("q"))
     named: bool = True
     """Whether every file declares class names."""
 

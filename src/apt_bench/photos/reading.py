@@ -102,7 +102,7 @@ def _opened(file: PhotoFile) -> Iterator[Image.Image]:
             if image.width * image.height > MAX_PIXELS:
                 raise UnreadablePhoto(too_large)
             yield image
-    except (UnreadablePhoto, MemoryError):
+    except UnreadablePhoto, MemoryError:
         raise
     except Image.DecompressionBombError:
         raise UnreadablePhoto(too_large) from None
@@ -204,7 +204,7 @@ def _to_srgb(profile: bytes) -> ImageCms.ImageCmsTransform | None:
         transform = ImageCms.buildTransform(
             source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=ImageCms.Flags.NOCACHE
         )
-    except (OSError, KeyError, ValueError, ImageCms.PyCMSError):
+    except OSError, KeyError, ValueError, ImageCms.PyCMSError:
         return None
     colours = np.array([list(product(range(0, 256, 51), repeat=3))], np.uint8)
     probe = Image.fromarray(colours).convert(mode)

@@ -29,7 +29,7 @@ class Credit:
     license_page: str | None
 
     @classmethod
-    def of(cls, row: "Row | Photo") -> Self:
+    def of(cls, row: Row | Photo) -> Self:
         licence = row.license or ""
         if known := _CREATIVE_COMMONS.fullmatch(licence):
             licence = f"CC {known[1].upper()} {known[2]}"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from rich.cells import cell_len, chop_cells
 
@@ -33,8 +33,6 @@ LATEX_PREAMBLE = r"""\documentclass{article}
 """
 SETS_PER_LATEX_TABLE = 3
 
-Name = TypeVar("Name", bound=str)
-
 
 def render(
     format: str, tables: Sequence[Table], title: str, width: int = 100, **own: Callable[[], str]
@@ -51,7 +49,7 @@ def render(
     return writers[format]()
 
 
-def format_named_by(out: Path, formats: Sequence[Name]) -> Name:
+def format_named_by[Name: str](out: Path, formats: Sequence[Name]) -> Name:
     """The one of `formats` that the suffix of the file `out` stands for."""
     by_suffix = {suffix: name for suffix, known in SUFFIXES.items() for name in formats if name == known}
     if out.is_dir() or out.suffix.lower() not in by_suffix:
@@ -64,7 +62,7 @@ def require_one_of(choices: Sequence[str], value: str, what: str) -> None:
         raise InputError(f"There is no {what} called {value!r}. Choose from {', '.join(choices)}.")
 
 
-def render_csv(frame: "pd.DataFrame") -> str:
+def render_csv(frame: pd.DataFrame) -> str:
     safe = frame.copy()
     for column in frame.select_dtypes(exclude=["number", "bool"]):
         safe[column] = frame[column].map(lambda value: csv_text(str(value)), na_action="ignore")
@@ -242,8 +240,8 @@ def _pages(table: Table, widths: list[int], width: int) -> list[list[int]]:
 
 
 def _lines(texts: list[str], sizes: list[int], numeric: list[bool]) -> Iterator[str]:
-    for line in zip_longest(*map(wrap, texts, sizes), fillvalue=""):
-        yield GAP.join(map(_padded, line, sizes, numeric)).rstrip()
+    for line in zip_longest(*map(wrap, texts, sizes, strict=True), fillvalue=""):
+        yield GAP.join(map(_padded, line, sizes, numeric, strict=True)).rstrip()
 
 
 def _padded(text: str, size: int, to_the_right: bool) -> str:

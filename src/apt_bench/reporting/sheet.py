@@ -88,7 +88,7 @@ class Sheet:
                 pen.text((part.x, part.y + part.size), part.text, part.colour, _font(part.size), "ls")
         return sheet
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         """The same with text as text, and each photo at its own resolution. A pixel is a point."""
         (width, height), parts = self._layout()
         figure = new_plot(width / 72, height / 72, layout="none")
@@ -154,7 +154,7 @@ def difference(original: Pixels, edit: Pixels, amplify: float) -> Pixels:
     return np.asarray(amplified.round().clip(0, 255), dtype=np.uint8)
 
 
-def new_plot(width: float, height: float, layout: str = "constrained") -> "Figure":
+def new_plot(width: float, height: float, layout: str = "constrained") -> Figure:
     """In inches."""
     from matplotlib.figure import Figure  # slow to import
 
@@ -176,7 +176,7 @@ def picture_format(out: str | Path) -> str:
     return FORMATS[path.suffix.lower()]
 
 
-def save_picture(picture: "Sheet | Figure", out: str | Path) -> Path:
+def save_picture(picture: Sheet | Figure, out: str | Path) -> Path:
     """In the format that the suffix of `out` names."""
     path, format = Path(out).expanduser(), picture_format(out)
     with atomic_writer(path) as stream:

@@ -1,15 +1,12 @@
 """How many photos to edit at once."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import torch
 
 from apt_bench.runtime.console import note
 from apt_bench.runtime.errors import EnvironmentFailure
 
-Item = TypeVar("Item")
-Output = TypeVar("Output")
 MAX_BATCH = 32
 MEMORY_SHARE = 0.7
 
@@ -22,7 +19,9 @@ class Batcher:
         self._device = device
         self._measuring = size is None and device.type == "cuda"
 
-    def map(self, work: Callable[[Sequence[Item]], list[Output]], items: Sequence[Item]) -> list[Output]:
+    def map[Item, Output](
+        self, work: Callable[[Sequence[Item]], list[Output]], items: Sequence[Item]
+    ) -> list[Output]:
         """Halves the batch whenever it does not fit."""
         outputs: list[Output] = []
         while batch := items[len(outputs) : len(outputs) + self.size]:
@@ -41,7 +40,7 @@ class Batcher:
             note(f"Out of memory with {len(batch)} photos at once; going on with {self.size}.")
         return outputs
 
-    def _measured(
+    def _measured[Item, Output](
         self, work: Callable[[Sequence[Item]], list[Output]], batch: Sequence[Item]
     ) -> list[Output]:
         torch.cuda.reset_peak_memory_stats(self._device)

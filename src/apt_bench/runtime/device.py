@@ -52,8 +52,7 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native = bool(torch.version.hip) or torch.cuda.get_device_capability(device)[0] >= 8
     else:
-        # Private, but older releases of PyTorch lack the public `get_capabilities`.
-        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
         native = native and torch.ops.mkldnn._is_mkldnn_bf16_supported()  # ONEDNN_MAX_CPU_ISA can forbid it
     return torch.bfloat16 if native else torch.float32
 

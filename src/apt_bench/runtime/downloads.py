@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 import platformdirs
 from huggingface_hub import HfApi
@@ -38,8 +38,6 @@ BUSY = (408, 429, 500, 502, 503, 504)
 BROKEN_CONNECTION = (httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError)
 # Uncompressed, a body is as large as it is counted.
 HEADERS = {"Accept-Encoding": "identity", "User-Agent": "apt-bench"}
-
-T = TypeVar("T")
 
 
 class DownloadError(Exception):
@@ -181,7 +179,7 @@ def is_transient(error: BaseException) -> bool:
     )
 
 
-def with_retries(
+def with_retries[T](
     action: Callable[[], T],
     *,
     when: Callable[[BaseException], bool] = is_transient,

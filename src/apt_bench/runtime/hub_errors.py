@@ -63,7 +63,7 @@ def hub_errors(repository: str, repo_type: RepoType = "dataset") -> Iterator[Non
     """
     try:
         yield
-    except (InputError, EnvironmentFailure):
+    except InputError, EnvironmentFailure:
         raise
     except Exception as error:
         for cause in reversed(causes(error)):

@@ -3,17 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import torch
-
-Item = TypeVar("Item")
-Done = TypeVar("Done")
 
 GPU_DECODERS = 8
 
 
-def read_ahead(
+def read_ahead[Item, Done](
     work: Callable[[Item], Done], items: Iterable[Item], depth: int, device: torch.device | None = None
 ) -> Iterator[tuple[Item, Done]]:
     """Each item with `work(item)`, in order. Threads work on at most `depth` items beyond the current one.
@@ -38,7 +34,9 @@ def read_ahead(
         pool.shutdown(cancel_futures=True)
 
 
-def in_threads(work: Callable[[Item], Done], items: Sequence[Item], device: torch.device) -> list[Done]:
+def in_threads[Item, Done](
+    work: Callable[[Item], Done], items: Sequence[Item], device: torch.device
+) -> list[Done]:
     """`work` on each item of a batch, for which a GPU would otherwise wait longer than it computes."""
     if device.type == "cpu":
         return list(map(work, items))

@@ -7,13 +7,11 @@ leaves nothing to clean up.
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from filelock import BaseFileLock, FileLock, Timeout
 
 from apt_bench.runtime.files import write_atomically
-
-Item = TypeVar("Item")
 
 
 class WorkQueue:
@@ -42,7 +40,7 @@ class WorkQueue:
         names = os.listdir(self._pieces) if self._pieces.is_dir() else []  # noqa: PTH208 (several times faster)
         return sum(name.endswith(self._suffix) for name in names)
 
-    def rounds(self, items: Iterable[Item], key: Callable[[Item], str]) -> Iterator[Iterator[Item]]:
+    def rounds[Item](self, items: Iterable[Item], key: Callable[[Item], str]) -> Iterator[Iterator[Item]]:
         """Streams of claimed items. `save` or `abandon` each item of one stream before taking the next.
 
         The first stream has all that is free. Each later one is an item whose worker died before saving it.

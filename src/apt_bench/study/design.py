@@ -204,7 +204,7 @@ def _pages(key: Key, rng: random.Random) -> list[Page]:
     for turn in range(len(conditions)):
         for half in halves:
             rotated = [conditions[(place + turn) % len(conditions)] for place in range(len(half))]
-            singles = list(map(Version, half, rotated))
+            singles = list(map(Version, half, rotated, strict=True))
             pairs = _pairs(key, [photo for photo in everyone if photo not in half], rng)
             # The browser shuffles again for each person; this keeps the rotation out of the each.
             rng.shuffle(singles)

@@ -33,7 +33,7 @@ class StudyReport:
     files: tuple[Path, ...] = ()
     """What it was read from."""
 
-    def frame(self) -> "pd.DataFrame":
+    def frame(self) -> pd.DataFrame:
         """A row for each figure, unrounded. Shares are fractions of 1."""
         import pandas as pd  # slow to import
 

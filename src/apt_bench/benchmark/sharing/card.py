@@ -66,7 +66,7 @@ class Card:
             parsed = RepoCard(path.read_text(encoding="utf-8"))
             card = cls(parsed.data.to_dict(), parsed.text.lstrip("\n"))  # type: ignore[no-untyped-call]
             card.header["configs"] = list(card._configs().values())
-        except (ValueError, KeyError, TypeError, yaml.YAMLError):
+        except ValueError, KeyError, TypeError, yaml.YAMLError:
             raise InputError(
                 "The header of the repository's README.md is not valid, so its configs could not be kept. "
                 "Mend it and publish again."

@@ -75,7 +75,7 @@ class OriginalStore:
         digest = original.original_digest
         try:
             return pixel_digest(decode_square(self.path(digest).read_bytes(), "PNG", original.size)) == digest
-        except (FileNotFoundError, ValueError):
+        except FileNotFoundError, ValueError:
             return False
 
     def copy_from(self, folder: Path, originals: Iterable[Original]) -> None:

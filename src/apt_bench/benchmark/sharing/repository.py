@@ -102,7 +102,7 @@ class PublishedSet:
                         raise self.fault(f"{shard.path} does not hold the rows that the manifest lists")
                     for batch in file.iter_batches(64, columns=columns, use_threads=False):
                         yield from batch.to_pylist()
-            except (pa.ArrowException, OSError):
+            except pa.ArrowException, OSError:
                 raise self.fault(f"{shard.path} is not valid parquet") from None
 
     def fault(self, what: str) -> InputError:

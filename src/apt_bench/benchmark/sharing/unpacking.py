@@ -144,7 +144,7 @@ def _rows(published: PublishedSet, original: OriginalPath) -> Iterator[Row]:
             raise published.fault(explain(error)) from None
         except ValueError as error:
             raise published.fault(f"in row {record.get('id')!r}, {error}") from None
-        except (KeyError, TypeError):
+        except KeyError, TypeError:
             raise published.fault("its columns are not those of a set") from None
         if not 0 <= row.label < len(manifest.settings.classes):
             raise published.fault(f"row {row.id!r} has the label {row.label}, which is no class")

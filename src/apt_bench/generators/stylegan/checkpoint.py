@@ -8,7 +8,6 @@ import re
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +48,6 @@ _LAYER_NAME = re.compile(r"L\d{1,3}_\d{1,4}_\d{1,4}")
 EFFICIENTNET = "tf_efficientnet_lite0"
 DEIT = "deit_base_distilled_patch16_224"
 
-_Module = TypeVar("_Module", bound=nn.Module)
 _KEY_SUFFIX = re.compile(r"_\d$")
 _PRETRAINING_SIZE = 224
 _MAX_CHANNELS = 1024
@@ -354,7 +352,7 @@ def _out_channels(record: Record, name: str) -> int:
     return shape[0]
 
 
-def _fill(module: _Module, record: Record) -> _Module:
+def _fill[Module: nn.Module](module: Module, record: Record) -> Module:
     state = {
         name: record.tensor(name, *slot.shape).to(slot.dtype) for name, slot in module.state_dict().items()
     }

@@ -6,7 +6,7 @@ No declared size is trusted, and an error names the field that is wrong.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ from torch import Tensor
 
 from apt_bench.generators.stylegan.unpickler import Call, Cursor, FormatError, Global, parse_pickle
 
-_Decoded = TypeVar("_Decoded")
 _MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 _STORAGE_TYPES = {"FloatStorage": "<f4", "HalfStorage": "<f2", "DoubleStorage": "<f8", "LongStorage": "<i8"}
 _NUMPY_TYPES = ("b1", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8")
@@ -41,7 +40,7 @@ class Record:
         self._allowance = allowance
 
     @classmethod
-    def parse(cls, content: bytes | bytearray) -> "Record":
+    def parse(cls, content: bytes | bytearray) -> Record:
         """The top-level dict of a snapshot."""
         fields = _fields(parse_pickle(Cursor(memoryview(content))))
         if fields is None:
@@ -67,7 +66,7 @@ class Record:
         """Whether the field is present and not None."""
         return self.get(name) is not None
 
-    def child(self, name: str) -> "Record":
+    def child(self, name: str) -> Record:
         """A submodule or a nested dict."""
         fields = _fields(self._required(name))
         if fields is None:
@@ -140,7 +139,7 @@ class Record:
             raise self.invalid(name, "is missing")
         return value
 
-    def _decode(self, name: str, decoder: Callable[[object], _Decoded]) -> _Decoded:
+    def _decode[Decoded](self, name: str, decoder: Callable[[object], Decoded]) -> Decoded:
         value = self._required(name)
         try:
             return decoder(value)

@@ -190,7 +190,7 @@ class Trial:
     def misclassified(self) -> Tensor:
         return self.scores.argmax(1) != self.labels
 
-    def first(self, count: int) -> "Trial":
+    def first(self, count: int) -> Trial:
         return Trial(
             self.victim, *(rows[:count] for rows in (self.digits, self.labels, self.scores, self.state))
         )

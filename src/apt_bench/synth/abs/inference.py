@@ -94,7 +94,7 @@ class Inference(nn.Module):
             ball = Ball(torch.zeros_like(rows), "l2", LATENT_RADIUS, bounds=None)
             return descend(energies, rows, steps, adam_step(LR), ball.project).view_as(starts)
 
-        latents = torch.cat(list(map(descended, self._chunks(images), self._chunks(starts))))
+        latents = torch.cat(list(map(descended, self._chunks(images), self._chunks(starts), strict=True)))
         return Fit(latents, self.decode(latents))
 
     def decode(self, latents: Tensor) -> Tensor:
