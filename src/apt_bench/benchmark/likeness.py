@@ -50,7 +50,9 @@ class Responses:
         on_originals, on_edits = (self.predictions == original.predictions)[:, rows]
         if on_originals.mean() < COPY_AGREEMENT:
             return False
-        correlation = min(map(_rank_correlation, self.confidences[:, rows], original.confidences[:, rows]))
+        correlation = min(
+            map(_rank_correlation, self.confidences[:, rows], original.confidences[:, rows], strict=True)
+        )
         repeated = on_edits[original.wrong[rows]]
         return correlation >= COPY_CORRELATION or (
             not weights_compared
