@@ -94,3 +94,10 @@ def test_a_model_may_use_cudnn_flags():
         photos
     )
     assert not tf32_allowed()
+
+
+@pytest.mark.parametrize(("allowed", "precision"), [(True, "bf16"), (False, "fp32")])
+def test_a_cpu_tunes_in_bf16_only_where_onednn_may_use_it(monkeypatch, allowed, precision):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: allowed)
+    assert fast_precision(torch.device("cpu")) == precision
